@@ -1,0 +1,159 @@
+"""A group of ranks at work: it sends a message by the best transport and checks what comes back."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from syncbn_core import SyncError
+from syncbn_core.arrays import Array
+from syncbn_core.collective import Collective, UnequalSizes, Wait
+from syncbn_core.errors import list_ranks
+from syncbn_core.message import HEADER_WORDS, Direction, Header, Identity, find_doubt, find_fault
+from syncbn_core.scope import Ranks
+from syncbn_core.settings import Settings
+
+from ._node import SharedMemory
+
+ALLREDUCE_ABOVE = 64  # in larger groups backward gives up its header check for traffic that does not grow
+
+
+class Call:
+    """One kind of message of one layer. Made once, so that a step pays nothing for its header."""
+
+    __slots__ = ("agreed", "header", "on_device", "words")
+
+    def __init__(self, header: Header, group_size: int) -> None:
+        self.header = header
+        self.words = header.encode()
+        self.agreed = self.words.tobytes() * group_size  # the gathered headers when all is well
+        self.on_device: dict[Any, Any] = {}  # a framework's copies of `words`
+
+
+class Group:
+    def __init__(
+        self,
+        ranks: Ranks,
+        rank: int,
+        settings: Settings,
+        *,
+        collective: Collective | None = None,
+        shared_memory: SharedMemory | None = None,
+        nodes: Sequence[str] = (),
+        transport: str = "none",
+    ) -> None:
+        self.ranks = ranks
+        self.rank = rank
+        self.settings = settings
+        self.collective = collective
+        self.shared_memory = shared_memory
+        self.nodes = nodes  # of every rank that took part in the set-up
+        self.transport = transport  # of host vectors, in words
+        self.alone = collective is None and shared_memory is None
+        self.fault: str | None = None  # found after its call had returned; the next call raises it
+        self._broken: str | None = None
+        self._doubts: set[str] = set()
+        self._layers: WeakKeyDictionary[Identity, tuple[int, dict[object, Call]]] = WeakKeyDictionary()
+        self._layers_seen = 0
+        self._pid = os.getpid()
+
+    def call(self, identity: Identity, direction: Direction, needs_grad: bool, width: int) -> Call:
+        if self.fault is not None:
+            fault, self.fault = self.fault, None
+            raise SyncError(fault)
+        known = self._layers.get(identity)
+        if known is None:
+            # Counted by first use, not by construction: a rank may build layers that it never synchronises.
+            self._layers_seen += 1
+            known = self._layers[identity] = (self._layers_seen, {})
+        ordinal, calls = known
+        key = (direction, needs_grad, width)
+        call = calls.get(key)
+        if call is None:
+            call = calls[key] = Call(Header.of(identity, direction, needs_grad, width, ordinal), len(self.ranks))
+        return call
+
+    def exchange(self, call: Call, message: Array) -> Array:
+        """Gather a NumPy message, which starts with `call.words`, and check the headers."""
+        if self.settings.debug:
+            self.compare_headers(call)
+        rows = self.gather(call, message)
+        if rows[:, :HEADER_WORDS].tobytes() != call.agreed:
+            self.check_headers(rows)
+        return rows
+
+    def compare_headers(self, call: Call) -> None:
+        """A collective of one size for every call, for runtimes that abort or hang on messages of unequal size."""
+        self.check_headers(self.gather(call, call.words.astype(np.float32)))
+
+    def gather(self, call: Call, vector: Array) -> Array:
+        transport = self.shared_memory or self.collective
+        assert transport is not None
+        try:
+            return self.send(transport.allgather, call, vector)
+        except UnequalSizes as error:
+            fault = find_fault([Header.decode_bytes(head) for head in error.heads], self.ranks)
+            raise self._out_of_step(fault or f"in {call.header}, {error}") from None
+
+    def prefers_allreduce(self, on_host: bool) -> bool:
+        return (
+            len(self.ranks) > ALLREDUCE_ABOVE
+            and self.collective is not None
+            and self.collective.has_allreduce
+            and not (on_host and self.shared_memory)
+        )
+
+    def send(self, operation: Callable[[Array, Wait], Array], call: Call, vector: Array) -> Array:
+        """Run one of the transport's operations under a clock, and put the layer's name on what it raises."""
+        if self._broken is not None:
+            raise SyncError(f"{call.header} cannot run: {self._broken}. Restart the job.")
+        if os.getpid() != self._pid:
+            raise SyncError(
+                f"{call.header} was called in a forked process, such as a DataLoader worker, which is not a rank. "
+                "Call it there in eval mode or inside unsynced()."
+            )
+        try:
+            return operation(vector, self.wait(call))
+        except UnequalSizes:
+            raise
+        except (SyncError, KeyboardInterrupt):
+            # The abandoned collective may still complete, and would pair each later message with the wrong one.
+            self._broken = f"{list_ranks(self.ranks)} are out of step since {call.header} was cut short"
+            raise
+        except Exception as error:
+            add_context(error, f"in {call.header} on rank {self.rank}")
+            raise
+
+    def wait(self, call: Call) -> Wait:
+        return Wait(call.header, self.rank, self.ranks, self.settings.timeout)
+
+    def check_headers(self, rows: Array) -> None:
+        headers = [Header.decode(row) for row in rows]
+        fault = find_fault(headers, self.ranks)
+        if fault is not None:
+            raise self._out_of_step(fault)
+        doubt = find_doubt([header for header in headers if header is not None], self.ranks)
+        if doubt is not None and doubt not in self._doubts:
+            self._doubts.add(doubt)
+            warnings.warn(doubt, stacklevel=2)
+
+    def _out_of_step(self, fault: str) -> SyncError:
+        # Every rank sees the fault, so all count afresh and a job that catches the error can go on.
+        self._layers = WeakKeyDictionary()
+        self._layers_seen = 0
+        return SyncError(fault)
+
+
+def add_context(error: Exception, context: str) -> None:
+    """Extend the message in place: callers, such as Horovod's elastic loop, depend on the error's type."""
+    if len(error.args) == 1 and isinstance(error.args[0], (str, Exception)):
+        error.args = (f"{context}: {error.args[0]}",)
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{context}: {error.strerror}"
+    else:
+        error.args = (*error.args, context)

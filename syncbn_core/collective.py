@@ -1,0 +1,133 @@
+"""The protocol that an adapter fills in: who my peers are, and an allgather."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from .arrays import Array
+from .errors import SyncError, list_ranks
+from .scope import Ranks
+
+log = logging.getLogger("syncbn")
+
+REPORT_EVERY = 60.0  # seconds of waiting between log lines
+
+
+class UnequalSizes(SyncError):
+    """From a transport that can tell: the members sent different numbers of bytes. It stays usable."""
+
+    def __init__(self, sizes: list[int], heads: list[bytes]) -> None:
+        super().__init__(sizes, heads)
+        self.sizes = sizes
+        self.heads = heads  # the start of each member's message, which holds its header
+
+    def __str__(self) -> str:
+        return f"the ranks sent {self.sizes} bytes; every rank of a group must send the same shape and dtype"
+
+
+class Wait:
+    """The clock of one collective. A transport calls `check` about ten times a second while it is blocked."""
+
+    __slots__ = ("_call", "_next_report", "_rank", "_ranks", "_start", "_timeout")
+
+    def __init__(self, call: object, rank: int, ranks: Sequence[int], timeout: float) -> None:
+        self._call = call
+        self._rank = rank
+        self._ranks = ranks
+        self._timeout = timeout
+        self._start = time.monotonic()
+        self._next_report = REPORT_EVERY
+
+    def check(self, missing: Sequence[int] = ()) -> None:
+        """Log a long wait and end an overlong one. `missing` indexes the group, if the transport knows who is late."""
+        waited = time.monotonic() - self._start
+        if waited < self._next_report and waited < self._timeout:
+            return
+        late = self._name(missing) if missing else f"its group ({list_ranks(self._ranks)})"
+        report = f"rank {self._rank} has waited {waited:.0f} s for {late} in {self._call}."
+        cause = (
+            "Every rank of a group must call the same layers in the same order; wrap rank-specific calls in unsynced()."
+        )
+        if waited >= self._timeout:
+            raise SyncError(f"{report} {cause} If a peer is only slow, raise SYNCBN_TIMEOUT (now {self._timeout:g}).")
+        self._next_report = waited + REPORT_EVERY
+        log.warning("syncbn: %s %s It gives up at SYNCBN_TIMEOUT=%g s.", report, cause, self._timeout)
+
+    def lost(self, members: Sequence[int]) -> SyncError:
+        """The error for members of the group that will never arrive."""
+        return SyncError(
+            f"{self._name(members)} died, exited or gave up while rank {self._rank} waited in {self._call}. "
+            "The first error there is the cause; if there is none, the ranks ran different numbers of batches."
+        )
+
+    def _name(self, members: Sequence[int]) -> str:
+        return list_ranks(self._ranks[member] for member in members)
+
+
+class Collective(ABC):
+    """A runtime's channel among some ranks. Vectors are 1-D and contiguous, and rows come back in rank order."""
+
+    has_allreduce = False
+
+    @abstractmethod
+    def allgather(self, vector: Array, wait: Wait) -> Array:
+        """NumPy float32, float64 or uint8 in; a fresh NumPy array of [ranks, len(vector)] out."""
+
+    def allgather_on_device(self, vector: Array, wait: Wait) -> Array | None:
+        """The same for a tensor on an accelerator, without stalling the host. None: stage it through the host."""
+        return None
+
+    def allreduce(self, vector: Array, wait: Wait) -> Array:
+        """The sum over the ranks, where `has_allreduce`; takes whatever this collective can gather."""
+        raise NotImplementedError
+
+
+class World(ABC):
+    """One running job, as one of its ranks sees it. A restart or an elastic reset makes a new one."""
+
+    carries_device_tensors = False  # whether `allgather_on_device` is worth a runtime group beside shared memory
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.groups: dict[Hashable, Any] = {}  # what set-up has made so far; it ends with the job
+
+    @abstractmethod
+    def connect(self, ranks: Ranks | None, device: Any) -> Collective:
+        """The channel of the whole job, or of the user's own group of these ranks. `device` is the layer's."""
+
+    def split(self, groups: Sequence[Ranks], device: Any, timeout: float) -> Collective | None:
+        """The channel of this rank's group; every rank calls it. None, on every rank, if the runtime has no groups."""
+        return None
+
+    def node_hint(self) -> str:
+        """What this rank knows of its node, in at most 100 characters."""
+        return socket.gethostname()
+
+    def name_nodes(self, hints: Sequence[str]) -> Sequence[str]:
+        """Each rank's node, from the hints of the whole job or of the user's own group."""
+        return hints
+
+
+class Runtime(ABC):
+    """A distributed runtime, which may or may not be running."""
+
+    name: str  # as in `syncbn_adapters.<name>`
+    init_call: str  # what a user calls to start it
+
+    @abstractmethod
+    def world(self) -> World | None:
+        """The same object for as long as the job lasts; None before it starts. Every layer call asks, so be quick."""
+
+    def ranks_of(self, process_group: object) -> Ranks:
+        """Describe the runtime's own handle of a group, so that a layer can be copied and pickled."""
+        raise TypeError(f"syncbn_adapters.{self.name} has no process groups, got {process_group!r}; pass scope=")
+
+    def process_group_of(self, ranks: Ranks) -> object | None:
+        """The live handle of the user's group of these ranks, if there is one."""
+        return None

@@ -1,0 +1,52 @@
+"""From flags and arguments to groups of ranks."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Hashable, Sequence
+from typing import Union
+
+from .settings import Settings
+
+Scope = Union[str, int]
+Ranks = tuple[int, ...]
+
+_CHOICES = "pass 'node', 'global' or a number of consecutive ranks (0 for all)"
+
+
+def check_scope(scope: object) -> Scope:
+    """`scope` in its one spelling, or an error."""
+    if isinstance(scope, str):
+        if scope not in ("node", "global"):
+            raise ValueError(f"unknown scope {scope!r}; {_CHOICES}")
+        return scope
+    if isinstance(scope, bool) or not isinstance(scope, numbers.Integral):
+        raise TypeError(f"scope={scope!r} is a {type(scope).__name__}; {_CHOICES}")
+    if scope < 0:
+        raise ValueError(f"scope={scope} is negative; {_CHOICES}")
+    return int(scope) or "global"
+
+
+def resolve_scope(scope: Scope | None, settings: Settings) -> Scope:
+    """The scope in force: the skip flag wins over an argument, and an argument over the global flag."""
+    if settings.skip:
+        return 1
+    if scope is not None:
+        return check_scope(scope)
+    return "global" if settings.sync_globally else "node"
+
+
+def check_divides(scope: Scope, world_size: int) -> None:
+    if isinstance(scope, int) and world_size % scope:
+        sizes = ", ".join(str(size) for size in range(1, world_size + 1) if world_size % size == 0)
+        raise ValueError(f"scope={scope} does not divide the job's {world_size} ranks; choose one of {sizes}")
+
+
+def partition(scope: Scope, nodes: Sequence[Hashable]) -> list[Ranks]:
+    """All groups of the job, by lowest rank. `nodes[rank]` names each rank's node."""
+    check_divides(scope, len(nodes))
+    groups: dict[Hashable, list[int]] = {}
+    for rank, node in enumerate(nodes):
+        key = rank // scope if isinstance(scope, int) else node if scope == "node" else None
+        groups.setdefault(key, []).append(rank)
+    return [tuple(ranks) for ranks in groups.values()]
