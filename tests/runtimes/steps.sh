@@ -1,0 +1,33 @@
+# The steps that recipes are written in. An edit here rebuilds every environment.
+#
+# NAME/recipe.sh defines two functions:
+#   system   states what the machine must have; runs on every install
+#   build    fills $env_dir; runs once, in a scratch folder, and may read the files in $recipe_dir (NAME/recipe/)
+
+# MXNet's NumPy has no wheel after 3.11, and JAX none before it.
+base_python=python3.11
+
+create_venv() {
+  "$base_python" -m venv "$env_dir"
+}
+
+create_conda_env() {
+  micromamba create --yes --quiet --prefix "$env_dir" --override-channels --channel conda-forge pip "$@"
+}
+
+# Bytecode is left to compile_bytecode, which uses every core where pip uses one.
+pip_install() {
+  "$env_dir/bin/python" -m pip install --no-compile --no-warn-script-location --progress-bar off "$@"
+}
+
+install_test_tools() {
+  pip_install 'pytest>=8' 'pytest-timeout>=2.3' 'hypothesis>=6.100'
+}
+
+# Under PYTHONDONTWRITEBYTECODE every rank of every test would otherwise compile its framework again.
+compile_bytecode() {
+  local packages
+  packages=$("$env_dir/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  # Some packages ship files that are not valid Python for this version. pip ignores those too.
+  "$env_dir/bin/python" -W ignore -m compileall -qq -j 0 -x '/tests/' "$packages" || true
+}
