@@ -1,0 +1,85 @@
+from collections.abc import Sequence
+from typing import Any, Protocol, final
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import TypeAlias
+
+# (dtype, outer, channels, inner, threads). dtype: 0 float32, 1 float64, 2 bfloat16, 3 float16.
+_Plan: TypeAlias = tuple[int, int, int, int, int]
+# (address, nbytes) of a dense [outer, channels, inner] array, which the caller keeps alive during the call.
+_Activation: TypeAlias = tuple[int, int]
+# Contiguous, one item a channel.
+_Vector: TypeAlias = NDArray[np.float64]
+
+def moments(plan: _Plan, x: _Activation, mean_out: _Vector, m2_out: _Vector, /) -> None:
+    """The mean and the centred sum of squares of each channel."""
+
+def normalize(
+    plan: _Plan,
+    x: _Activation,
+    residual: _Activation | None,
+    y_out: _Activation,
+    mean: _Vector,
+    scale: _Vector,
+    shift: _Vector | None,
+    relu: bool,
+    /,
+) -> None:
+    """y = (x - mean) * scale + shift + residual, then a ReLU that keeps NaN."""
+
+def gradient_sums(
+    plan: _Plan,
+    dy: _Activation,
+    x: _Activation,
+    y: _Activation | None,
+    gated_out: _Activation | None,
+    mean: _Vector,
+    sum_dy_out: _Vector,
+    sum_dy_centred_out: _Vector,
+    /,
+) -> None:
+    """The sums of g and g * (x - mean). g is dy, or with `y`, dy zeroed where y <= 0 and kept in `gated_out`."""
+
+def input_gradient(
+    plan: _Plan,
+    dy: _Activation,
+    x: _Activation,
+    dx_out: _Activation,
+    mean: _Vector,
+    dy_factor: _Vector,
+    centred_factor: _Vector,
+    offset: _Vector,
+    /,
+) -> None:
+    """dx = dy * dy_factor + (x - mean) * centred_factor + offset. `dx_out` may be `dy`."""
+
+def instruction_set() -> str:
+    """The one in use: "avx512", "avx2" or "baseline"."""
+
+def _instruction_sets() -> list[str]:
+    """Those that this CPU runs, best first."""
+
+def _use_instruction_set(name: str, /) -> None: ...
+
+@final
+class _Member: ...
+
+class _Wait(Protocol):
+    def check(self, missing: Sequence[int], /) -> None: ...
+    def lost(self, members: Sequence[int], /) -> BaseException: ...
+
+SLOT_BYTES: int
+
+def segment_bytes(size: int, /) -> int:
+    """The length of a segment for `size` members."""
+
+def attach(descriptor: int, index: int, size: int, last_round: int, /) -> _Member:
+    """Join a segment. On success the member owns the descriptor."""
+
+def allgather(
+    member: _Member, payload: NDArray[Any], out: NDArray[Any], wait: _Wait, /
+) -> tuple[list[int], list[bytes]] | None:
+    """Fill `out`, or if the payloads differ in size, return each one's byte count and first bytes."""
+
+def detach(member: _Member, /) -> None: ...

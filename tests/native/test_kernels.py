@@ -1,0 +1,158 @@
+"""Every kernel against NumPy in float64, on shapes made by hypothesis."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.native.kernels import Kernels
+
+quick = settings(
+    max_examples=25, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+
+def shapes_within(outer, channels, inner):
+    return st.tuples(st.integers(*outer), st.integers(*channels), st.integers(*inner))
+
+
+shapes = st.one_of(
+    shapes_within((0, 3), (0, 5), (0, 3)),
+    shapes_within((1, 20), (1, 9), (1, 80)),  # planes, with every tail
+    shapes_within((1, 600), (1, 70), (1, 1)),  # channels-last
+    shapes_within((8, 200), (1, 12), (2, 12)),  # short planes, walked as columns
+    shapes_within((1, 9), (1000, 2100), (1, 2)),  # more channels than a tile holds
+    shapes_within((1, 2), (1, 3), (2000, 9000)),  # planes longer than a run
+)
+
+# Large enough for threads. Each is cut in a different way.
+THREADED_SHAPES = [
+    (2, 37, 1400),
+    (67, 1, 1501),
+    (1, 1, 100_003),
+    (33_335, 3, 1),
+    (41, 2500, 1),
+    (700, 29, 5),
+    (29, 500, 7),
+]
+
+
+class Case:
+    def __init__(self, kernels, shape, seed, offset=3.0):
+        self.kernels, self.dtype, self.shape = kernels, kernels.dtype, shape
+        self.random = np.random.default_rng(seed)
+        self.mean = offset + self.vector()
+        self.x = kernels.store(self.mean[:, None] + self.random.standard_normal(shape))
+        self.centred = self.dtype.decode(self.x) - self.mean[:, None]
+
+    def vector(self):
+        return self.random.standard_normal(self.shape[1])
+
+    def array(self):
+        stored = self.kernels.store(self.random.standard_normal(self.shape))
+        return stored, self.dtype.decode(stored)
+
+    def assert_sum(self, actual, terms):
+        assert np.all(abs(actual - channel_sums(terms)) <= 64 * self.dtype.arithmetic * channel_sums(abs(terms) + 1))
+
+    def assert_elements(self, stored, expected, magnitude):
+        allowed = self.dtype.rounding * abs(expected) + 8 * self.dtype.arithmetic * (magnitude + 1)
+        assert np.all(abs(self.dtype.decode(stored) - expected) <= allowed)
+
+
+def channel_sums(terms):
+    """NumPy sums pairwise, and so accurately, only along a contiguous axis."""
+    outer, channels, inner = terms.shape
+    return np.ascontiguousarray(terms.transpose(1, 0, 2)).reshape(channels, outer * inner).sum(axis=1)
+
+
+def check_moments(case):
+    mean, m2 = case.kernels.moments(case.x)
+    count = case.shape[0] * case.shape[2]
+    if count == 0:
+        assert not mean.any() and not m2.any()
+        return
+    offset = channel_sums(case.centred) / count
+    expected_m2 = channel_sums((case.centred - offset[:, None]) ** 2)
+    np.testing.assert_allclose(mean, case.mean + offset, rtol=1e-15, atol=32 * case.dtype.arithmetic)
+    np.testing.assert_allclose(m2, expected_m2, rtol=128 * case.dtype.arithmetic, atol=1e-15)
+
+
+def check_normalize(case, has_shift, has_residual, relu):
+    scale, shift = case.vector(), case.vector() * has_shift
+    residual, added = case.array() if has_residual else (None, 0)
+    y = case.kernels.normalize(case.x, case.mean, scale, shift if has_shift else None, residual, relu)
+    scaled = case.centred * scale[:, None]
+    expected = scaled + shift[:, None] + added
+    case.assert_elements(y, np.maximum(expected, 0) if relu else expected, abs(scaled) + abs(added))
+
+
+def check_gradient_sums(case, is_gated):
+    dy, gradient = case.array()
+    y = None
+    if is_gated:
+        y = case.kernels.store(case.random.choice([-1, -0.0, 0, 0.5, 2, np.nan], case.shape))
+        gradient = np.where(case.dtype.decode(y) <= 0, 0, gradient)
+    sum_dy, sum_dy_centred, gated = case.kernels.gradient_sums(dy, case.x, case.mean, y)
+    case.assert_sum(sum_dy, gradient)
+    case.assert_sum(sum_dy_centred, gradient * case.centred)
+    if is_gated:
+        assert np.array_equal(case.dtype.decode(gated), gradient)
+
+
+def check_input_gradient(case, in_place):
+    dy, gradient = case.array()
+    dy_factor, centred_factor, offset = case.vector(), case.vector(), case.vector()
+    dx = case.kernels.input_gradient(dy, case.x, case.mean, dy_factor, centred_factor, offset, in_place)
+    first, second = gradient * dy_factor[:, None], case.centred * centred_factor[:, None]
+    case.assert_elements(dx, first + second + offset[:, None], abs(first) + abs(second))
+
+
+@st.composite
+def cases(draw, dtype):
+    kernels = Kernels(dtype, threads=draw(st.integers(1, 4)), fence=draw(st.booleans()))
+    return Case(kernels, draw(shapes), seed=draw(st.integers(0, 2**32)), offset=draw(st.sampled_from([0, 3, 1e4])))
+
+
+@quick
+@given(st.data())
+def test_moments(dtype, data):
+    check_moments(data.draw(cases(dtype)))
+
+
+@quick
+@given(st.data(), st.booleans(), st.booleans(), st.booleans())
+def test_normalize(dtype, data, has_shift, has_residual, relu):
+    check_normalize(data.draw(cases(dtype)), has_shift, has_residual, relu)
+
+
+@quick
+@given(st.data(), st.booleans())
+def test_gradient_sums(dtype, data, is_gated):
+    check_gradient_sums(data.draw(cases(dtype)), is_gated)
+
+
+@quick
+@given(st.data(), st.booleans())
+def test_input_gradient(dtype, data, in_place):
+    check_input_gradient(data.draw(cases(dtype)), in_place)
+
+
+def check_all(case):
+    check_moments(case)
+    check_normalize(case, has_shift=True, has_residual=True, relu=True)
+    check_gradient_sums(case, is_gated=True)
+    check_input_gradient(case, in_place=True)
+
+
+def test_every_tail_stops_at_the_end_of_the_array(dtype):
+    for length in range(1, 35):
+        for shape in [(2, 2, length), (5, length, 1)]:
+            check_all(Case(Kernels(dtype), shape, seed=length))
+
+
+@pytest.mark.parametrize("shape", THREADED_SHAPES, ids=str)
+def test_threads_are_right_and_repeatable(dtype, shape):
+    case = Case(Kernels(dtype, threads=2 + (dtype.code + shape[0]) % 3), shape, seed=0)
+    check_all(case)
+    assert np.array_equal(case.kernels.moments(case.x), case.kernels.moments(case.x))
