@@ -4,6 +4,7 @@ module.c            the functions that Python sees
 kernel_calls.c      their arguments, checked
 passes.c            the four passes over the activations, cut into parts and tiles
 threads.c           runs the parts
+pages.c             gets the pages of a fresh output in bulk
 loops.h             the loops over one tile, compiled for every dtype (dtypes.h) and instruction set (isa_*.c)
 exchange.c          the shared-memory protocol
 exchange_calls.c    its Python side

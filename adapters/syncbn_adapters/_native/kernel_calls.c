@@ -85,14 +85,13 @@ static bool read_output(PyObject *object, const char *name, const Plan *plan, vo
     size_t fields[2];
     if (!read_sizes(object, name, "(address, nbytes)", fields, 2))
         return false;
-    size_t address = fields[0], bytes = fields[1], item = item_bytes(plan->dtype);
-    size_t needed = plan->outer * plan->channels * plan->inner * item;
+    size_t address = fields[0], bytes = fields[1], needed = activation_bytes(plan);
     if (bytes != needed) {
         PyErr_Format(PyExc_ValueError, "%s has %zu bytes, but the plan describes %zu", name, bytes, needed);
         return false;
     }
     *data = (void *)address;
-    if (bytes && (!address || address % item || address > SIZE_MAX - bytes)) {
+    if (bytes && (!address || address % item_bytes(plan->dtype) || address > SIZE_MAX - bytes)) {
         PyErr_Format(PyExc_ValueError, "%s has the address %p, which is null, misaligned or too high", name, *data);
         return false;
     }

@@ -59,35 +59,39 @@ INLINE void TYPED(accumulate)(Summand summand, Operands in, size_t at, size_t co
     totals->weighted += term * centred;
 }
 
+/* Two sets of totals, so that an addition need not wait for the one before. */
+INLINE void TYPED(accumulate_run)(Summand summand, Operands in, size_t at, size_t length, vector centre,
+                                  TYPED(Totals) *even, TYPED(Totals) *odd)
+{
+    size_t end = at + length;
+    for (; at + 2 * LANES <= end; at += 2 * LANES) {
+        TYPED(accumulate)(summand, in, at, LANES, centre, even);
+        TYPED(accumulate)(summand, in, at + LANES, LANES, centre, odd);
+    }
+    if (at + LANES <= end)
+        TYPED(accumulate)(summand, in, at, LANES, centre, even);
+    if (length % LANES)
+        TYPED(accumulate)(summand, in, end - length % LANES, length % LANES, centre, odd);
+}
+
 INLINE void TYPED(sum_planes_of)(Summand summand, Operands in, Tile tile, Sums sums)
 {
     /* Short planes of a few rows share one sum across lanes. More rows would outnumber the prefetcher's streams. */
     const size_t run = 2 * RUN_LENGTH * LANES;
     const size_t group = smaller(8, larger(1, run / tile.length));
-    for (size_t row = 0; row < tile.rows; row += group) {
-        size_t rows = smaller(group, tile.rows - row);
+    for (size_t first_row = 0; first_row < tile.rows; first_row += group)
         for (size_t channel = 0; channel < tile.channels; channel++) {
             vector centre = TYPED(broadcast)((real)sums.centre[tile.first_channel + channel]);
-            size_t plane = tile.start + row * tile.row_stride + channel * tile.channel_stride;
             for (size_t done = 0; done < tile.length; done += run) {
+                size_t at = tile.start + channel * tile.channel_stride + done;
                 size_t length = smaller(run, tile.length - done);
                 TYPED(Totals) even = {{0}, {0}}, odd = {{0}, {0}};
-                for (size_t r = 0; r < rows; r++) {
-                    size_t at = plane + r * tile.row_stride + done, end = at + length;
-                    for (; at + 2 * LANES <= end; at += 2 * LANES) {
-                        TYPED(accumulate)(summand, in, at, LANES, centre, &even);
-                        TYPED(accumulate)(summand, in, at + LANES, LANES, centre, &odd);
-                    }
-                    if (length & LANES)
-                        TYPED(accumulate)(summand, in, at, LANES, centre, &even);
-                    if (length % LANES)
-                        TYPED(accumulate)(summand, in, end - length % LANES, length % LANES, centre, &odd);
-                }
+                for (size_t row = first_row; row < smaller(first_row + group, tile.rows); row++)
+                    TYPED(accumulate_run)(summand, in, at + row * tile.row_stride, length, centre, &even, &odd);
                 sums.plain[tile.first_channel + channel] += sum_lanes(even.plain + odd.plain);
                 sums.weighted[tile.first_channel + channel] += sum_lanes(even.weighted + odd.weighted);
             }
         }
-    }
 }
 
 static TARGET void TYPED(sum_planes)(const Operands *in, const Tile *tile, const Sums *sums)
@@ -115,21 +119,24 @@ INLINE void TYPED(add_strip)(Summand summand, Operands in, size_t at, size_t row
     columns->weighted.vectors[strip] += totals.weighted;
 }
 
+INLINE void TYPED(add_group)(Summand summand, Operands in, size_t at, size_t rows, size_t stride, size_t width,
+                             TYPED(ColumnSums) *columns)
+{
+    for (size_t strip = 0; strip < width / LANES; strip++)
+        TYPED(add_strip)(summand, in, at, rows, stride, strip, LANES, columns);
+    if (width % LANES)
+        TYPED(add_strip)(summand, in, at, rows, stride, width / LANES, width % LANES, columns);
+}
+
 INLINE void TYPED(add_rows_of)(Summand summand, Operands in, size_t at, size_t rows, size_t stride, size_t width,
                                TYPED(ColumnSums) *columns)
 {
-    size_t strips = width / LANES;
-    for (size_t row = 0; row < rows; row += ROW_GROUP, at += ROW_GROUP * stride) {
-        size_t group = smaller(ROW_GROUP, rows - row);
-        if (group == ROW_GROUP)
-            for (size_t strip = 0; strip < strips; strip++)
-                TYPED(add_strip)(summand, in, at, ROW_GROUP, stride, strip, LANES, columns);
-        else
-            for (size_t strip = 0; strip < strips; strip++)
-                TYPED(add_strip)(summand, in, at, group, stride, strip, LANES, columns);
-        if (width % LANES)
-            TYPED(add_strip)(summand, in, at, group, stride, strips, width % LANES, columns);
-    }
+    /* The rows of a group lie far apart, so that each reads on in a straight line, as the prefetcher expects. */
+    size_t groups = rows / ROW_GROUP;
+    for (size_t group = 0; group < groups; group++)
+        TYPED(add_group)(summand, in, at + group * stride, ROW_GROUP, groups * stride, width, columns);
+    if (rows % ROW_GROUP)
+        TYPED(add_group)(summand, in, at + groups * ROW_GROUP * stride, rows % ROW_GROUP, stride, width, columns);
 }
 
 static TARGET __attribute__((noinline)) void TYPED(add_rows)(const Operands *in, size_t at, size_t rows, size_t stride,

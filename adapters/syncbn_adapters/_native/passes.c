@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "pages.h"
 #include "threads.h"
 
 /* Below this many elements, a part is not worth waking a thread. */
@@ -90,6 +91,13 @@ static bool take_tile(const Pass *pass, Tile *box, Tile *tile)
 
 static bool is_empty(const Plan *plan) { return !plan->outer || !plan->channels || !plan->inner; }
 
+static void prepare_output(const Pass *pass)
+{
+    const Plan *plan = pass->plan;
+    if (pass->operands->out)
+        prepare_pages(pass->operands->out, activation_bytes(plan), pass->parts, plan->threads);
+}
+
 /* ---- Sums ---- */
 
 typedef struct {
@@ -128,6 +136,7 @@ static bool sum_channels(const Plan *plan, const Operands *operands, Sums sums, 
     }
     memset(sums.plain + first, 0, (end - first) * sizeof(double));
     memset(sums.weighted + first, 0, (end - first) * sizeof(double));
+    prepare_output(&job.pass);
     run_parts(sum_part, &job, parts, plan->threads);
     for (size_t part = 1; job.private_sums && part < parts; part++) {
         Sums own = sums_of_part(&job, part);
@@ -258,5 +267,6 @@ void apply_affine(const Plan *plan, const Operands *operands, const Affine *affi
     if (is_empty(plan))
         return;
     MapPass job = {prepare_pass(plan, operands, 0, plan->channels), affine};
+    prepare_output(&job.pass);
     run_parts(map_part, &job, job.pass.parts, plan->threads);
 }

@@ -11,6 +11,11 @@ typedef struct {
 
 static inline size_t item_bytes(Dtype dtype) { return dtype == FLOAT64 ? 8 : dtype == FLOAT32 ? 4 : 2; }
 
+static inline size_t activation_bytes(const Plan *plan)
+{
+    return plan->outer * plan->channels * plan->inner * item_bytes(plan->dtype);
+}
+
 /* These two return false if they run out of memory. */
 bool compute_moments(const Plan *plan, const void *x, double *mean, double *m2);
 bool compute_gradient_sums(const Plan *plan, const Operands *operands, const double *mean, double *sum_dy,
