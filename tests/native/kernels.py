@@ -8,6 +8,12 @@ from syncbn_adapters._native import extension
 from tests.native.arrays import Dtype, activation, fenced
 
 
+def channel_sums(terms):
+    """NumPy sums pairwise, and so accurately, only along a contiguous axis."""
+    outer, channels, inner = terms.shape
+    return np.ascontiguousarray(terms.transpose(1, 0, 2)).reshape(channels, outer * inner).sum(axis=1)
+
+
 @dataclass
 class Kernels:
     dtype: Dtype

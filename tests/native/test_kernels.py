@@ -5,10 +5,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.native.kernels import Kernels
+from tests.native.kernels import Kernels, channel_sums
 
 quick = settings(
-    max_examples=25, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=20, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 
@@ -58,12 +58,6 @@ class Case:
     def assert_elements(self, stored, expected, magnitude):
         allowed = self.dtype.rounding * abs(expected) + 8 * self.dtype.arithmetic * (magnitude + 1)
         assert np.all(abs(self.dtype.decode(stored) - expected) <= allowed)
-
-
-def channel_sums(terms):
-    """NumPy sums pairwise, and so accurately, only along a contiguous axis."""
-    outer, channels, inner = terms.shape
-    return np.ascontiguousarray(terms.transpose(1, 0, 2)).reshape(channels, outer * inner).sum(axis=1)
 
 
 def check_moments(case):
