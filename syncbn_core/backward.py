@@ -23,11 +23,11 @@ class GradientSums(NamedTuple):
 
 
 class GradientFactors(NamedTuple):
-    """grad_input = dy * self.dy + (x - mean) * self.centred + self.offset, per channel."""
+    """grad_input = scale * (dy - mean_dy - slope * (x - mean)), per channel."""
 
-    dy: Array
-    centred: Array
-    offset: Array
+    scale: Array
+    mean_dy: Array
+    slope: Array
 
 
 def local_gradient_sums(dy: Array, x: Array, mean: Array, *, axis: int = 1, mask: Array | None = None) -> GradientSums:
@@ -55,14 +55,14 @@ def reduce_gradient_sums(parts: GradientSums | Sequence[GradientSums]) -> Gradie
 
 def gradient_factors(sums: GradientSums, count: Array, invstd: Array, scale: Array) -> GradientFactors:
     """The input gradient's coefficients, from the group's sums and `scale` = weight * invstd."""
-    per_value = scale / -at_least_one(count)
-    return GradientFactors(scale, per_value * invstd * (invstd * sums.dy_centred), per_value * sums.dy)
+    share = 1 / at_least_one(count)
+    return GradientFactors(scale, share * sums.dy, share * sums.dy_centred * invstd * invstd)
 
 
 def apply_gradient_factors(dy: Array, x: Array, mean: Array, factors: GradientFactors, channels: Channels) -> Array:
     spread = channels.spread
     centred = channels.keep(widen(x) - spread(mean))
-    dx = channels.keep(widen(dy)) * spread(factors.dy) + centred * spread(factors.centred) + spread(factors.offset)
+    dx = (channels.keep(widen(dy)) - spread(factors.mean_dy) - centred * spread(factors.slope)) * spread(factors.scale)
     return cast(channels.keep(dx), x.dtype)
 
 

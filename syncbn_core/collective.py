@@ -6,7 +6,7 @@ import logging
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .arrays import Array
@@ -58,6 +58,12 @@ class Wait:
         self._next_report = waited + REPORT_EVERY
         log.warning("syncbn: %s %s It gives up at SYNCBN_TIMEOUT=%g s.", report, cause, self._timeout)
 
+    def until(self, done: Callable[[], bool]) -> None:
+        """Poll a runtime that cannot wait with a time limit, the less often the longer it takes."""
+        while not done():
+            self.check()
+            time.sleep(min((time.monotonic() - self._start) / 20, 0.05))
+
     def lost(self, members: Sequence[int]) -> SyncError:
         """The error for members of the group that will never arrive."""
         return SyncError(
@@ -72,19 +78,24 @@ class Wait:
 class Collective(ABC):
     """A runtime's channel among some ranks. Vectors are 1-D and contiguous, and rows come back in rank order."""
 
-    has_allreduce = False
-
     @abstractmethod
     def allgather(self, vector: Array, wait: Wait) -> Array:
         """NumPy float32, float64 or uint8 in; a fresh NumPy array of [ranks, len(vector)] out."""
 
-    def allgather_on_device(self, vector: Array, wait: Wait) -> Array | None:
-        """The same for a tensor on an accelerator, without stalling the host. None: stage it through the host."""
-        return None
+    def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
+        """Whether tensors on this accelerator can be gathered there. If not, they are staged through the host.
 
-    def allreduce(self, vector: Array, wait: Wait) -> Array:
-        """The sum over the ranks, where `has_allreduce`; takes whatever this collective can gather."""
+        Every rank asks at the same point, so the first answer may take a collective.
+        """
+        return False
+
+    def allgather_on_device(self, vector: Array, wait: Wait) -> Array:
+        """`allgather` for a tensor that it `carries`, without stalling the host."""
         raise NotImplementedError
+
+    def allreduce(self, vector: Array, wait: Wait) -> Array | None:
+        """The sum over the ranks of whatever it can gather; None, on every rank, if the runtime has no allreduce."""
+        return None
 
 
 class World(ABC):

@@ -14,7 +14,7 @@ from .arrays import Array, Channels, at_least_one, cast, namespace, widen
 class Moments(NamedTuple):
     """A scalar count and, per channel, the mean and M2 = sum((x - mean)**2). An empty batch is all zeros."""
 
-    count: Array  # type: ignore[assignment]  # hides tuple.count, which nobody needs here
+    count: Array
     mean: Array
     m2: Array
 

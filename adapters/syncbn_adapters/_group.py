@@ -55,7 +55,7 @@ class Group:
         self.nodes = nodes  # of every rank that took part in the set-up
         self.transport = transport  # of host vectors, in words
         self.alone = collective is None and shared_memory is None
-        self.fault: str | None = None  # found after its call had returned; the next call raises it
+        self.fault: str | None = None  # found after its call had returned; every later call raises it
         self._broken: str | None = None
         self._doubts: set[str] = set()
         self._layers: WeakKeyDictionary[Identity, tuple[int, dict[object, Call]]] = WeakKeyDictionary()
@@ -64,8 +64,7 @@ class Group:
 
     def call(self, identity: Identity, direction: Direction, needs_grad: bool, width: int) -> Call:
         if self.fault is not None:
-            fault, self.fault = self.fault, None
-            raise SyncError(fault)
+            raise SyncError(self.fault)
         known = self._layers.get(identity)
         if known is None:
             # Counted by first use, not by construction: a rank may build layers that it never synchronises.
@@ -77,6 +76,10 @@ class Group:
         if call is None:
             call = calls[key] = Call(Header.of(identity, direction, needs_grad, width, ordinal), len(self.ranks))
         return call
+
+    def single_call(self, name: str, direction: Direction, width: int) -> Call:
+        """For a message that belongs to no layer's training, and so takes no place in the order of first use."""
+        return Call(Header.of(Identity(name), direction, False, width, 0), len(self.ranks))
 
     def exchange(self, call: Call, message: Array) -> Array:
         """Gather a NumPy message, which starts with `call.words`, and check the headers."""
@@ -100,13 +103,16 @@ class Group:
             fault = find_fault([Header.decode_bytes(head) for head in error.heads], self.ranks)
             raise self._out_of_step(fault or f"in {call.header}, {error}") from None
 
-    def prefers_allreduce(self, on_host: bool) -> bool:
-        return (
-            len(self.ranks) > ALLREDUCE_ABOVE
-            and self.collective is not None
-            and self.collective.has_allreduce
-            and not (on_host and self.shared_memory)
-        )
+    def carries(self, call: Call, tensor: Array) -> bool:
+        """Whether this accelerator's tensors can be gathered without passing through the host."""
+        return self.collective is not None and self.collective.carries(tensor, lambda: self.wait(call))
+
+    def allreduce(self, call: Call, vector: Array) -> Array | None:
+        """The group's sum of a vector without a header; None where an allgather serves better, or is all there is."""
+        if len(self.ranks) <= ALLREDUCE_ABOVE or self.collective is None or self.settings.debug:
+            return None
+        on_runtime = self.shared_memory is None if isinstance(vector, np.ndarray) else self.carries(call, vector)
+        return self.send(self.collective.allreduce, call, vector) if on_runtime else None
 
     def send(self, operation: Callable[[Array, Wait], Array], call: Call, vector: Array) -> Array:
         """Run one of the transport's operations under a clock, and put the layer's name on what it raises."""

@@ -1,0 +1,5 @@
+"""The one torch layer that all torch adapters share."""
+
+from .._require import require
+
+require("torch", "Install it with `pip install torch`.")

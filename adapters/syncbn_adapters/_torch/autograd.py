@@ -1,0 +1,62 @@
+"""The fused operator as eager autograd sees it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .records import Running
+from .second_order import differentiable_backward
+from .site import Site
+from .step import Step, begin_forward
+
+
+class SyncBatchNormFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        mask: Tensor | None,
+        step: Step,
+        running: Running | None,
+        needs_grad: bool,
+        recomputing: bool,
+    ) -> Tensor:
+        ctx.step = step
+        ctx.statistics = statistics = step.statistics(x, mask, weight, running, needs_grad, recomputing)
+        y = step.normalize(x, mask, statistics, bias, residual)
+        if y._is_view():  # autograd would refuse an in-place activation on it
+            y = y.detach()
+        ctx.save_for_backward(x, mask, weight, bias, y if step.relu else None)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        backward = differentiable_backward if torch.is_grad_enabled() else Step.backward
+        x, mask, weight, bias, relu_output = ctx.saved_tensors
+        gradients = backward(ctx.step, dy, x, mask, weight, bias, relu_output, ctx.statistics, ctx.needs_input_grad)
+        return (*gradients, None, None, None, None, None)
+
+
+def train_eagerly(
+    site: Site,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    running: Running | None,
+    eps: float,
+    relu: bool,
+    synced: bool,
+) -> Tensor:
+    synced, recomputing = begin_forward(site, synced, x, mask is not None or residual is not None)
+    step = Step(site, x, mask, eps, relu, synced)
+    needs_grad = x.requires_grad and torch.is_grad_enabled()
+    y: Tensor = SyncBatchNormFunction.apply(x, weight, bias, residual, mask, step, running, needs_grad, recomputing)
+    return y

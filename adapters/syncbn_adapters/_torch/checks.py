@@ -1,0 +1,62 @@
+"""Checks of a layer's input. They read only shapes and dtypes, and run before any statistics are exchanged."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from syncbn_core.arrays import check_mask
+
+from .site import Site
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_input(site: Site, x: Tensor, width: int, vectors: tuple[Tensor | None, ...]) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            f"{site.identity} got a {type(x).__name__}, not a tensor. To trace with torch.fx, revert() the model first."
+        )
+    shape = x.shape
+    if len(shape) < 2:
+        raise ValueError(
+            f"{site.identity} expects input of shape (N, {width}, ...), got {len(shape)}D input of shape "
+            f"{tuple(shape)}; add the batch axis"
+        )
+    if shape[1] != width:
+        raise ValueError(
+            f"{site.identity} has {width} channels, but its input of shape {tuple(shape)} has {shape[1]} on axis 1; "
+            f"move the channels there, or build the layer with num_features={shape[1]}"
+        )
+    if x.dtype not in _DTYPES:
+        raise TypeError(
+            f"{site.identity} got {x.dtype} input; cast it to float32, float64, bfloat16 or float16, as with .float()"
+        )
+    if x.layout != torch.strided:
+        raise TypeError(f"{site.identity} got {x.layout} input; call .to_dense() on it")
+    device = x.device
+    for vector in vectors:
+        if vector is not None and (vector.device != device or vector.shape != (width,)):
+            raise ValueError(
+                f"{site.identity} needs parameters and buffers of shape ({width},) on {device}, where its input is, "
+                f"but has one of shape {tuple(vector.shape)} on {vector.device}; move the model with .to(), and keep "
+                "num_features in step with them"
+            )
+
+
+def check_extras(site: Site, x: Tensor, mask: Tensor | None, residual: Tensor | None) -> None:
+    for argument, value in (("mask", mask), ("residual", residual)):
+        if value is None:
+            continue
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{site.identity} got a {type(value).__name__} for {argument}=; pass a tensor")
+        if value.device != x.device:
+            raise ValueError(
+                f"{site.identity} got {argument}= on {value.device}; move it to {x.device}, with the input"
+            )
+    if mask is not None:
+        check_mask(mask, (x.shape[0], *x.shape[2:]))
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(
+            f"{site.identity} got a residual of shape {tuple(residual.shape)}; expand it to the shape {tuple(x.shape)}"
+        )

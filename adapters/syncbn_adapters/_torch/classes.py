@@ -1,0 +1,79 @@
+"""The class that a converted layer takes: a subclass of both its own class and the adapter's layer."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from .intercept import run_intercepted, stock_forward
+from .layer import SyncBatchNorm
+
+_OTHERS_LAYERS = {
+    ("torch.nn.modules.batchnorm", "SyncBatchNorm"),
+    ("horovod.torch.sync_batch_norm", "SyncBatchNorm"),
+}
+
+
+def others_layer(cls: type) -> type | None:
+    """The synchronised layer of torch or Horovod that `cls` is or extends. By name, so that Horovod stays unloaded."""
+    return next((base for base in cls.__mro__ if (base.__module__, base.__name__) in _OTHERS_LAYERS), None)
+
+
+def plain_class(layer: SyncBatchNorm) -> type[nn.Module] | None:
+    """The class that `layer` was converted from; None if it was built as ours, or has changed class since."""
+    plain: type[nn.Module] | None = vars(type(layer)).get("_plain_class")
+    return plain
+
+
+def adapter_class(cls: type) -> type[SyncBatchNorm]:
+    return next(base for base in cls.__mro__ if "_runtime" in vars(base))
+
+
+def has_own_forward(cls: type[nn.Module]) -> bool:
+    stock: Any = others_layer(cls) or _BatchNorm
+    return cls.forward is not stock.forward
+
+
+@functools.cache
+def converted_class(adapter: Any, plain: Any) -> type[SyncBatchNorm]:
+    members: dict[str, Any] = {"_plain_class": plain, "__reduce_ex__": _reduce, "__module__": adapter.__module__}
+    stock = others_layer(plain)
+    if plain is stock:  # replaced, not extended: DDP refuses torch's class in a CPU module
+        return type("SyncBatchNorm", (adapter,), members)
+    bases: tuple[type, ...] = (adapter,) if stock is None else (adapter, stock)
+    if has_own_forward(plain):
+        bases = (type(adapter.__name__, bases, {"forward": stock_forward}),)
+        members["forward"] = _intercepting(plain.forward)
+    elif stock is not None:
+        bases = (type(adapter.__name__, bases, {}),)
+    if getattr(plain, "cls_to_become", None) is not None:  # a lazy layer
+        members["cls_to_become"] = converted_class(adapter, plain.cls_to_become)
+        members["initialize_parameters"] = lambda layer, input, **_: plain.initialize_parameters(layer, input)
+    # The plain class comes first, so that its methods win and its super() calls reach ours.
+    return type(f"Sync{plain.__name__}", (plain, *bases), members)
+
+
+def _intercepting(own_forward: Any) -> Any:
+    if "mask" in inspect.signature(own_forward).parameters:
+
+        def forward_with_own_mask(self: SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
+            return run_intercepted(self, own_forward, args, kwargs, None)
+
+        return forward_with_own_mask
+
+    def forward(self: SyncBatchNorm, *args: Any, mask: Tensor | None = None, **kwargs: Any) -> Any:
+        return run_intercepted(self, own_forward, args, kwargs, mask)
+
+    return forward
+
+
+def _reduce(layer: SyncBatchNorm, protocol: int) -> tuple[Any, ...]:
+    """A made class has no importable name. So store an empty layer of the plain class, to be converted on loading."""
+    cls: Any = type(layer)
+    blank = cls._plain_class.__new__(cls._plain_class)
+    vars(blank).update(vars(nn.Module()))
+    return adapter_class(cls).convert_sync_batchnorm, (blank,), layer.__getstate__()

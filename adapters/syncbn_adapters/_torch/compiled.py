@@ -1,0 +1,187 @@
+"""The fused operator as torch.compile sees it: three custom operators around the same step as in eager mode.
+
+`statistics` holds the forward collective. It declares that it mutates the layer's ticket, since Inductor would drop
+or merge a pure operator, and a layer need not have buffers. `normalize` is pure and carries the gradient.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .device import message_dtype
+from .kernels.layout import is_channels_last
+from .records import Running, Statistics
+from .site import Site
+from .step import Step, as_tensor, begin_forward
+
+_library = torch.library.Library("syncbn", "DEF")
+_library.define(
+    "statistics(Tensor x, Tensor? mask, Tensor? weight, Tensor(a!) ticket, Tensor(b!)? running_mean, "
+    "Tensor(c!)? running_var, Tensor(d!)? counter, float? momentum, float eps, bool needs_grad, bool synced, "
+    "bool has_residual) -> (Tensor, Tensor)"
+)
+_library.define(
+    "normalize(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, Tensor statistics, "
+    "Tensor receipt, bool relu) -> Tensor"
+)
+_library.define(
+    "backward(Tensor dy, Tensor x, Tensor? mask, Tensor? weight, Tensor? bias, Tensor? relu_output, "
+    "Tensor statistics, Tensor receipt, bool[] needs) -> Tensor[]"
+)
+
+
+def _statistics(
+    x: Tensor,
+    mask: Tensor | None,
+    weight: Tensor | None,
+    ticket: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    counter: Tensor | None,
+    momentum: float | None,
+    eps: float,
+    needs_grad: bool,
+    synced: bool,
+    has_residual: bool,
+) -> tuple[Tensor, Tensor]:
+    """The statistics as [4, channels], and a receipt: the ticket's number, and whether the call synchronised."""
+    site = Site.of(ticket)
+    synced, recomputing = begin_forward(site, synced, x, mask is not None or has_residual)
+    running = None
+    if running_mean is not None and running_var is not None:
+        running = Running(running_mean, running_var, counter, momentum)
+    statistics = Step(site, x, mask, eps, False, synced).statistics(x, mask, weight, running, needs_grad, recomputing)
+    dtype = _statistics_dtype(x)
+    packed = torch.stack([as_tensor(values).to(dtype).expand(x.shape[1]) for values in statistics])
+    return packed, ticket.new_tensor([*ticket.tolist(), synced])
+
+
+def _statistics_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.is_cpu else message_dtype(x)
+
+
+def _resume(x: Tensor, mask: Tensor | None, packed: Tensor, receipt: Tensor, relu: bool) -> tuple[Step, Statistics]:
+    step = Step(Site.of(receipt), x, mask, 0.0, relu, bool(receipt.tolist()[1]))
+    count, *vectors = step.side.vector(packed.contiguous())
+    return step, Statistics(count[0], *vectors)
+
+
+def _normalize(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    packed: Tensor,
+    receipt: Tensor,
+    relu: bool,
+) -> Tensor:
+    step, statistics = _resume(x, mask, packed, receipt, relu)
+    return _as_promised(step.normalize(x, mask, statistics, bias, residual), x)
+
+
+def _backward(
+    dy: Tensor,
+    x: Tensor,
+    mask: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    relu_output: Tensor | None,
+    packed: Tensor,
+    receipt: Tensor,
+    needs: list[bool],
+) -> list[Tensor]:
+    step, statistics = _resume(x, mask, packed, receipt, relu_output is not None)
+    dx, dweight, dbias, dresidual = step.backward(dy, x, mask, weight, bias, relu_output, statistics, tuple(needs))
+    # Inductor takes every output for aligned memory of its own, which it may reuse.
+    vectors = [vector.clone() for vector in (dweight, dbias) if vector is not None]
+    first, last = ([] if gradient is None else [_as_promised(gradient, x)] for gradient in (dx, dresidual))
+    return first + vectors + last
+
+
+def _promised_strides(x: Tensor) -> list[int]:
+    """The strides of a result for `x`, as the compiler is told of them."""
+    strides, step = [0] * x.dim(), 1
+    innermost_first = list(reversed(range(x.dim())))
+    if is_channels_last(x):
+        innermost_first.insert(0, innermost_first.pop(-2))
+    for axis in innermost_first:
+        strides[axis] = step
+        step = step * torch.sym_max(x.shape[axis], 1)
+    return strides
+
+
+def _as_promised(result: Tensor, x: Tensor) -> Tensor:
+    """The kernels keep the layout, so only the strides of axes of size one can differ."""
+    return result.as_strided(x.shape, _promised_strides(x))
+
+
+def _promise(x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, _promised_strides(x))
+
+
+def _fake_statistics(x: Tensor, mask: Any, weight: Any, ticket: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty((4, x.shape[1]), dtype=_statistics_dtype(x)), ticket.new_empty(2)
+
+
+def _fake_backward(dy: Tensor, x: Tensor, mask: Any, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
+    return [
+        _promise(x) if like is x else like.new_empty(like.shape)
+        for like, needed in zip((x, weight, bias, x), rest[-1])
+        if needed
+    ]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias, _, mask, packed, receipt, relu = inputs
+    ctx.save_for_backward(x, mask, weight, bias, output if relu else None, packed, receipt)
+    ctx.relu = relu
+
+
+def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    needs = list(ctx.needs_input_grad[:4])
+    passes_through = needs[3] and not ctx.relu  # an operator may not return its own input
+    needs[3] = needs[3] and ctx.relu
+    computed = iter(torch.ops.syncbn.backward(dy, *ctx.saved_tensors, needs))
+    dx, dweight, dbias, dresidual = (next(computed) if needed else None for needed in needs)
+    return dx, dweight, dbias, dy if passes_through else dresidual, None, None, None, None
+
+
+_library.impl("statistics", _statistics, "CompositeExplicitAutograd")
+_library.impl("normalize", _normalize, "CompositeExplicitAutograd")
+_library.impl("backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("syncbn::statistics", _fake_statistics, lib=_library)
+torch.library.register_fake("syncbn::normalize", lambda x, *_: _promise(x), lib=_library)
+torch.library.register_fake("syncbn::backward", _fake_backward, lib=_library)
+torch.library.register_autograd("syncbn::normalize", _differentiate, setup_context=_save, lib=_library)
+
+
+def train_in_graph(
+    site: Site,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    running: Running | None,
+    eps: float,
+    relu: bool,
+    synced: bool,
+) -> Tensor:
+    needs_grad = x.requires_grad and torch.is_grad_enabled()
+    packed, receipt = torch.ops.syncbn.statistics(
+        x.detach(),
+        mask,
+        None if weight is None else weight.detach(),
+        site.ticket,
+        *(running or (None, None, None, None)),
+        eps,
+        needs_grad,
+        synced,
+        residual is not None,
+    )
+    y: Tensor = torch.ops.syncbn.normalize(x, weight, bias, residual, mask, packed, receipt, relu)
+    return y

@@ -1,0 +1,94 @@
+"""From a layer's call to the path that serves it: eval, tracing, torch.compile or the eager operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import syncbn_core
+
+from ..plain import _batch_norm as plain_batch_norm
+from .autograd import train_eagerly
+from .checks import check_extras, check_input
+from .kernels.base import working_dtype
+from .kernels.layout import laid_out_like
+from .records import Running
+from .site import Site
+from .unsynced import state
+
+_train: Callable[..., Tensor]
+if torch.__version__ >= "2.6":
+    from .compiled import train_in_graph
+
+    _is_compiling = torch.compiler.is_compiling
+    _train = train_eagerly
+else:  # a graph break around the eager operator
+
+    def _is_compiling() -> bool:
+        return False
+
+    _train = torch._disable_dynamo(train_eagerly)
+
+_CPU_LACKS_HALF = torch.__version__ < "2.2"
+
+
+def sync_batch_norm(
+    site: Site,
+    x: Tensor,
+    width: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running: Running | None,
+    training: bool,
+    eps: float,
+    mask: Tensor | None,
+    residual: Tensor | None,
+) -> Tensor:
+    """With `training` false it uses `running`, or this rank's batch where there are no running statistics."""
+    tracing = torch.jit.is_tracing()
+    if not tracing:  # the tracer turns sizes into tensors, and warns of every test on them
+        check_input(site, x, width, (weight, bias) if running is None else (weight, bias, running.mean, running.var))
+        if mask is not None or residual is not None:
+            check_extras(site, x, mask, residual)
+    compiling = _is_compiling()
+    if not training and running is not None:
+        if not compiling:
+            site.seen.add(x.dim() if mask is None and residual is None else None)
+        y = _evaluate(x, weight, bias, running, eps, mask)
+    elif tracing or _leaves_this_process(x, compiling):
+        mean, var, counter, momentum = running or (None, None, None, None)
+        y = plain_batch_norm(x, mean, var, counter, weight, bias, True, momentum, eps, mask)
+    else:
+        train = train_in_graph if compiling else _train
+        synced = training and not state.unsynced
+        if residual is None or residual.dtype == x.dtype:
+            return train(site, x, weight, bias, residual, mask, running, eps, site.relu, synced)
+        y = train(site, x, weight, bias, None, mask, running, eps, False, synced)  # the sum has a wider dtype
+    if residual is not None:
+        y = y + residual
+    return y.relu() if site.relu else y
+
+
+def _leaves_this_process(x: Tensor, compiling: bool) -> bool:
+    """Under export, and on tensors that have only a shape, there is nothing to synchronise."""
+    if compiling:
+        # Not is_exporting(): some versions of Dynamo take that to be true under torch.compile as well.
+        return bool(getattr(torch.compiler, "_is_exporting_flag", False))
+    return x.is_meta or (type(x) is not Tensor and isinstance(x, torch._subclasses.FakeTensor))
+
+
+def _evaluate(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running, eps: float, mask: Tensor | None
+) -> Tensor:
+    # torch's kernel wants its four vectors in one dtype, which mixed precision does not give it.
+    dtype = working_dtype(x)
+    weight, bias, mean, var = (
+        vector if vector is None or vector.dtype == dtype else vector.to(dtype)
+        for vector in (weight, bias, running.mean, running.var)
+    )
+    has_kernel = x.is_cuda or x.is_meta or (x.is_cpu and not (_CPU_LACKS_HALF and x.dtype == torch.float16))
+    if mask is None and has_kernel and (torch.jit.is_tracing() or x.numel()):
+        return torch.batch_norm(x, weight, bias, mean, var, False, 0.0, eps, torch.backends.cudnn.enabled)
+    return laid_out_like(x, syncbn_core.normalize(x, mean, var, weight, bias, eps=eps, mask=mask))

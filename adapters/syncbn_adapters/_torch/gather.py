@@ -1,0 +1,101 @@
+"""The collectives that users call themselves."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from syncbn_core import merge_moments
+from syncbn_core.collective import Runtime
+from syncbn_core.message import HEADER_WORDS, Direction, Identity, read_moments
+from syncbn_core.scope import check_scope
+from syncbn_core.settings import read_settings
+
+from .._group import Call, Group
+from .._setup import Request, find_group
+from .convert import check_model
+from .host import vector
+from .unsynced import state
+
+
+def allgather(runtime: Runtime, tensor: Tensor, scope: object, name: str | None) -> Tensor:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        raise TypeError(f"allgather got a {type(tensor).__name__}; pass a dense tensor")
+    request = Request(check_scope(scope), None, read_settings())
+    tensor = tensor.detach()
+    group = None if state.unsynced else find_group(runtime, request, "allgather", tensor.device)
+    if group is None or group.alone:
+        return tensor.unsqueeze(0).clone()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    call = group.single_call(
+        f"{'' if name is None else f'{name!r} '}of {dtype}{list(tensor.shape)}", Direction.ALLGATHER, 0
+    )
+    shape = (len(group.ranks), *tensor.shape)
+    if tensor.is_cpu or group.collective is None or not group.carries(call, tensor):
+        return _gather_bytes(group, call, tensor.cpu()).reshape(shape).to(tensor.device)
+    if group.settings.debug:
+        group.compare_headers(call)
+    flat = tensor.reshape(-1).contiguous()
+    # Not every backend has every dtype, but only where memory is real can a tensor be seen as bytes.
+    rows: Tensor = group.send(
+        group.collective.allgather_on_device, call, flat.view(torch.uint8) if flat.is_cuda else flat
+    )
+    return (rows.reshape(-1).view(tensor.dtype) if flat.is_cuda else rows).reshape(shape)
+
+
+def _gather_bytes(group: Group, call: Call, tensor: Tensor) -> Tensor:
+    """Any dtype, bit for bit, behind a header."""
+    start = 8 * HEADER_WORDS
+    message = np.empty(start + tensor.nbytes, np.uint8)
+    message[:start] = call.words.view(np.uint8)
+    result = torch.empty((len(group.ranks), *tensor.shape), dtype=tensor.dtype, device="cpu")
+    if tensor.numel():
+        torch.from_numpy(message[start:]).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    if group.settings.debug:
+        group.compare_headers(call)
+    rows = group.gather(call, message)
+    headers = rows[:, :start].tobytes()
+    if headers != call.agreed:
+        group.check_headers(np.frombuffer(headers).reshape(-1, HEADER_WORDS))
+    if tensor.numel():
+        result.view(len(rows), -1).view(torch.uint8).copy_(torch.from_numpy(rows[:, start:]))
+    return result
+
+
+def merge_running_stats(runtime: Runtime, model: nn.Module) -> None:
+    check_model(model, "merge_running_stats")
+    layers = [
+        (path, module, module.running_mean, module.running_var)
+        for path, module in model.named_modules()
+        if isinstance(module, _BatchNorm) and module.running_mean is not None and module.running_var is not None
+        if not nn.parameter.is_lazy(module.running_mean)
+    ]
+    if not layers or state.unsynced:
+        return
+    settings = read_settings()
+    if runtime.world() is not None:  # ranks that train alone are the ones that most need merging
+        settings = settings._replace(skip=False)
+    group = find_group(runtime, Request("global", None, settings), "merge_running_stats", layers[0][2].device)
+    if group.alone:
+        return
+    updates: list[tuple[Tensor, Tensor]] = []
+    for path, layer, mean, var in layers:
+        counter = layer.num_batches_tracked
+        # A synchronised layer's name does not depend on whether this rank passed the model or its DDP wrapper.
+        identity: Identity | None = getattr(getattr(layer, "_syncbn", None), "identity", None)
+        call = group.single_call((identity and identity.name) or path, Direction.MERGE_RUNNING_STATS, len(mean))
+        batches = 1.0 if counter is None else float(counter)
+        gathered = read_moments(
+            group.exchange(call, np.concatenate((call.words, [batches], vector(mean), vector(var)))), len(mean)
+        )
+        # Each rank is one vote, unless it never saw a usable batch and others did.
+        votes = ((gathered.count > 0) | (gathered.count.max() == 0)).astype(np.float64)
+        with np.errstate(all="ignore"):
+            merged = merge_moments(gathered._replace(count=votes, m2=gathered.m2 * votes[:, None]))
+        updates += [(mean, torch.from_numpy(merged.mean)), (var, torch.from_numpy(merged.variance))]
+        if counter is not None:
+            updates.append((counter, torch.tensor(int(gathered.count.max()), device="cpu")))
+    for buffer, value in updates:  # only now, so that a fault changes nothing
+        buffer.copy_(value.to(buffer.dtype))

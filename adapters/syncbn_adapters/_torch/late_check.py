@@ -1,0 +1,106 @@
+"""The header check and the clock for CUDA collectives, neither of which may stall the host.
+
+After each allgather the device copies the headers to pinned memory, where the host sees them arrive by plain reads.
+That needs no CUDA call, so a background thread can keep watch while the main one is stuck behind a hung collective.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections import deque
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from syncbn_core import SyncError
+from syncbn_core.arrays import Array
+from syncbn_core.collective import Wait, log
+from syncbn_core.message import HEADER_WORDS
+
+from .._group import Call, Group
+
+_NOT_YET = -123456.789  # no header word, and too odd to be anyone else's data
+_SLOTS_AT_ONCE = 32
+_LOOK_EVERY = 0.25  # seconds
+
+
+class _Slot(NamedTuple):
+    pinned: Tensor
+    headers: Array  # the same memory
+
+
+class LateCheck:
+    _all: ClassVar[weakref.WeakKeyDictionary[Group, LateCheck]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, group: Group) -> LateCheck:
+        check = cls._all.get(group)
+        if check is None:
+            check = cls._all[group] = cls(group)
+            threading.Thread(target=check._keep_watch, name="syncbn-late-check", daemon=True).start()
+        return check
+
+    def __init__(self, group: Group) -> None:
+        self._group = weakref.ref(group)
+        self._lock = threading.Lock()
+        self._free: list[_Slot] = []
+        self._pending: deque[tuple[_Slot, Call, Wait]] = deque()
+        # Kept for good: the device may write to a slot long after a failed call gave up on it.
+        self._blocks: list[Tensor] = []
+
+    def exchange(self, call: Call, message: Tensor) -> Tensor:
+        group = self._group()
+        assert group is not None and group.collective is not None
+        with self._lock:
+            self._look(group)
+            slot = self._take_slot(len(group.ranks))
+            self._pending.append((slot, call, group.wait(call)))
+        try:
+            rows: Tensor = group.send(group.collective.allgather_on_device, call, message)
+        except BaseException:
+            with self._lock:
+                self._pending.clear()
+            raise
+        slot.pinned.copy_(rows[:, :HEADER_WORDS], non_blocking=True)
+        return rows
+
+    def _take_slot(self, ranks: int) -> _Slot:
+        if not self._free:
+            with torch.inference_mode(False):
+                block = torch.empty(_SLOTS_AT_ONCE, ranks, HEADER_WORDS, dtype=torch.float64, device="cpu").pin_memory()
+                self._blocks.append(block)
+                self._free = [_Slot(pinned, pinned.numpy()) for pinned in block]
+        slot = self._free.pop()
+        slot.headers.fill(_NOT_YET)
+        return slot
+
+    def _look(self, group: Group) -> None:
+        """Check the headers that have arrived, and the clock of the first that have not."""
+        try:
+            while self._pending:
+                slot, call, wait = self._pending[0]
+                seen = slot.headers.tobytes()
+                if seen != call.agreed:
+                    headers = np.frombuffer(seen).reshape(slot.headers.shape)
+                    if _NOT_YET in headers:
+                        wait.check()
+                        return
+                    group.check_headers(headers)
+                self._pending.popleft()
+                self._free.append(slot)
+        except SyncError as error:
+            self._pending.clear()
+            if group.fault is None:
+                group.fault = f"{error} (Found after the call, as the host does not wait for the device.)"
+                log.error("syncbn: %s", group.fault)  # there may be no later call to raise it
+
+    def _keep_watch(self) -> None:
+        while (group := self._group()) is not None:
+            with self._lock:
+                self._look(group)
+            del group
+            time.sleep(_LOOK_EVERY)

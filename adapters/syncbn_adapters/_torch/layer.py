@@ -1,0 +1,133 @@
+"""The layer. Each adapter subclasses it, naming its runtime."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from syncbn_core.collective import Runtime
+
+from .functional import sync_batch_norm
+from .records import Running
+from .site import Site, calling_line, describe_group
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class SyncBatchNorm(_BatchNorm):  # not nn.SyncBatchNorm, which DDP refuses in a CPU module
+    """Batch norm over the joined batch of a group of ranks, for input of shape (N, C, ...).
+
+        y = activation((x - mean) / sqrt(var + eps) * weight + bias + residual)
+
+    The arguments of `torch.nn.SyncBatchNorm` mean the same here, and the `state_dict` is that of `nn.BatchNorm2d`.
+
+    Args:
+        process_group: the runtime's own handle of a group, instead of `scope`.
+        bias: false for a weight without a bias.
+        scope: "node", "global", or a number of consecutive ranks (0 for all). By default it is "global" if
+            BYTEPS_SYNC_BN_GLOBAL is true, and "node" otherwise.
+        activation: "relu" to fuse a ReLU into the layer.
+        name: what the ranks compare to tell layers apart, and what errors call this one. `convert` fills it in.
+    """
+
+    _runtime: ClassVar[Runtime]
+    _syncbn: Site  # all of our state, under one name that a converted subclass will not be using
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        scope: str | int | None = None,
+        activation: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        _check_arguments(num_features, eps, momentum, activation, name)
+        scope, ranks = describe_group(self._runtime, scope, process_group)
+        super().__init__(int(num_features), eps, momentum, affine, track_running_stats, device=device, dtype=dtype)
+        if not bias:  # older torch has no such argument
+            self.register_parameter("bias", None)
+        relu = activation == "relu"
+        self._syncbn = Site(self._runtime, scope=scope, ranks=ranks, name=name, origin=calling_line(), relu=relu)
+
+    def forward(self, input: Tensor, *, mask: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+        """`mask` has the input's shape without the channel axis, and is True where a value counts."""
+        self._check_input_dim(input)
+        training = self.training
+        running = None
+        if self.track_running_stats or not training:
+            mean, var = self.running_mean, self.running_var
+            if mean is not None and var is not None:
+                running = Running(mean, var, self.num_batches_tracked, self.momentum)
+        return sync_batch_norm(
+            self._syncbn, input, self.num_features, self.weight, self.bias, running, training, self.eps, mask, residual
+        )
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Any rank from two up will do, unless a converted class says otherwise."""
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        if self.affine:  # older torch takes the bias for granted
+            nn.init.ones_(self.weight)
+            if self.bias is not None:
+                nn.init.zeros_(self.bias)
+
+    @property
+    def process_group(self) -> Any:
+        """The runtime's handle of the group that this layer was given; None if it has a scope."""
+        ranks = self._syncbn.request.ranks
+        return None if ranks is None else self._runtime.process_group_of(ranks)
+
+    @process_group.setter
+    def process_group(self, process_group: Any) -> None:
+        # As in torch's layer, None means all ranks.
+        scope, ranks = describe_group(self._runtime, "global" if process_group is None else None, process_group)
+        self._syncbn = Site.restored(self._runtime, {**self._syncbn.saved(), "scope": scope, "ranks": ranks})
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: Model, process_group: Any = None) -> Model:
+        """torch's spelling of `convert`."""
+        from .convert import convert  # which needs this class
+
+        return convert(cls, module, process_group=process_group)
+
+    def extra_repr(self) -> str:
+        site = self._syncbn
+        ours = {"scope": site.request.scope, "ranks": site.request.ranks, "name": site.name}
+        ours["activation"] = "relu" if site.relu else None
+        return ", ".join([super().extra_repr(), *(f"{key}={value!r}" for key, value in ours.items() if value)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**self.__dict__, "_syncbn": self._syncbn.saved()}
+        state.pop("_compiled_call_impl", None)  # as nn.Module does
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_syncbn": Site.restored(self._runtime, state["_syncbn"])})
+
+
+def _check_arguments(num_features: object, eps: object, momentum: object, activation: object, name: object) -> None:
+    if isinstance(num_features, bool) or not isinstance(num_features, numbers.Integral):
+        raise TypeError(f"num_features={num_features!r} is not an integer; pass the number of channels")
+    if num_features < 1:
+        raise ValueError(f"num_features={num_features} is not positive; pass the number of channels")
+    if not isinstance(eps, numbers.Real) or not (momentum is None or isinstance(momentum, numbers.Real)):
+        raise TypeError(f"eps={eps!r} and momentum={momentum!r} must be numbers; momentum may also be None")
+    if not float(eps) >= 0:
+        raise ValueError(f"eps={eps} is negative; pass a small positive number such as 1e-5")
+    if activation not in (None, "relu"):
+        raise ValueError(f"unknown activation {activation!r}; pass 'relu' or None, and apply any other after the layer")
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name={name!r} is a {type(name).__name__}; pass a string")

@@ -1,0 +1,77 @@
+"""The backward pass for `create_graph=True`, in operations that autograd can differentiate again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from syncbn_core import GradientSums, local_gradient_sums
+from syncbn_core.arrays import Channels, at_least_one, widen
+from syncbn_core.backward import apply_gradient_factors, gradient_factors
+from syncbn_core.message import Direction
+from syncbn_core.moments import inverse_std
+
+from .kernels.base import beside, gate
+from .records import Statistics
+from .step import Gradients, Step, as_tensor
+
+
+class _GroupSum(torch.autograd.Function):
+    """Two vectors summed over the group. Every rank's loss uses the sums, so the gradient is the same operation."""
+
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor, step: Step, direction: Direction) -> tuple[Tensor, Tensor]:
+        ctx.step = step
+        with np.errstate(all="ignore"):
+            sums = step.side.pool_sums(step.group, step.call(direction, True, len(first)), GradientSums(first, second))
+        return as_tensor(sums[0]).to(first.dtype, copy=True), as_tensor(sums[1]).to(first.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
+        return (*_GroupSum.apply(first, second, ctx.step, Direction.SECOND_BACKWARD), None, None)
+
+
+def differentiable_backward(
+    step: Step,
+    dy: Tensor,
+    x: Tensor,
+    mask: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    relu_output: Tensor | None,
+    statistics: Statistics,
+    needs: tuple[bool, ...],
+) -> Gradients:
+    needs_input, needs_weight, needs_bias, needs_residual = needs[:4]
+    dy = gate(dy, relu_output)
+    count, mean, invstd = (beside(x, as_tensor(values)) for values in statistics[:3])
+    channels = Channels(x, 1, mask)
+    if needs_input:
+        # The saved statistics are constants. Take them again as functions of x, about the saved mean, where the
+        # drift is zero but for rounding and so cancels nothing.
+        centred = channels.keep(widen(x) - channels.spread(mean))
+        totals = _group_sum(step, channels.sum(centred), channels.sum(centred * centred))
+        drift, spread = (total / at_least_one(count) for total in totals)
+        mean, invstd = mean + drift, inverse_std(spread - drift * drift, step.eps)
+    sums = local_gradient_sums(dy, x, mean, mask=mask)
+    dx = None
+    if needs_input:
+        # The weight goes in before the sum, so that its second derivative is this rank's share too.
+        gain = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
+        pooled = GradientSums(*_group_sum(step, sums.dy * gain, sums.dy_centred * gain))
+        weighted = channels.keep(widen(dy)) * channels.spread(gain)
+        dx = apply_gradient_factors(weighted, x, mean, gradient_factors(pooled, count, invstd, invstd), channels)
+    return (
+        dx,
+        sums.dy_centred * invstd if needs_weight else None,
+        sums.dy if needs_bias else None,
+        dy if needs_residual else None,
+    )
+
+
+def _group_sum(step: Step, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    sums: tuple[Tensor, Tensor] = _GroupSum.apply(first, second, step, Direction.BACKWARD_WITH_CREATE_GRAPH)
+    return sums
