@@ -1,0 +1,104 @@
+"""Which ranks pool their batches: arguments, flags, nodes, and the public collectives."""
+
+import copy
+import io
+import warnings
+
+import pytest
+import torch
+
+from tests.rig.oracle import TOLERANCE, assert_close, check_step, exact, make_batch, randomise, unequal_batches
+
+pytestmark = pytest.mark.sweep("transport")
+
+
+def block_of(job, size):
+    first = job.rank // size * size
+    return list(range(first, first + size))
+
+
+def test_scope_arguments_win_over_the_flag(job):
+    job.set(BYTEPS_SYNC_BN_GLOBAL="1")
+    for scope, group in [("node", job.my_node), ("global", job.everyone), (0, job.everyone), (2, block_of(job, 2))]:
+        check_step(job, randomise(job.layer(scope=scope)), unequal_batches(job), group)
+
+
+@pytest.mark.parametrize(("value", "is_global"), [("1", True), (" Yes ", True), ("off", False), ("", False)])
+def test_the_global_flag(job, value, is_global):
+    job.set(BYTEPS_SYNC_BN_GLOBAL=value)
+    check_step(job, job.layer(scope=None), unequal_batches(job), job.everyone if is_global else job.my_node)
+
+
+def test_the_skip_flag_wins_over_any_scope(job):
+    job.set(BYTEPS_SKIP_SYNC_BN="true")
+    with job.traffic() as sent:
+        check_step(job, job.layer(), unequal_batches(job), [job.rank])
+    assert not sent
+
+
+def test_one_warning_where_nobody_chose_a_scope_on_several_nodes(job):
+    job.set(SYNCBN_NODE=f"unchosen {job.rank % 2} {job.size}")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            check_step(job, job.layer(scope=None), unequal_batches(job), job.everyone[job.rank % 2 :: 2])
+    said = job.share(sum("BYTEPS_SYNC_BN_GLOBAL=1" in str(warning.message) for warning in caught))
+    assert sum(said) <= 1  # none if an earlier test of this job has had it; see test_set_up for the first
+
+
+@pytest.mark.parametrize("names", ["abab", "abbb", "aaaa"])
+def test_named_nodes_may_be_unequal_and_interleaved(job, names):
+    job.set(SYNCBN_NODE=f"{names} {names[job.rank]}")
+    group = [rank for rank in job.everyone if names[rank] == names[job.rank]]
+    check_step(job, randomise(job.layer(scope="node")), unequal_batches(job), group)
+
+
+@pytest.mark.sweep()
+def test_nodes_need_not_keep_in_step(job):
+    layer = randomise(job.layer(scope="node"))
+    for seed in range(1 + 3 * job.nodes[job.rank]):
+        check_step(job, layer, unequal_batches(job, seed=seed), job.my_node)
+    job.share()
+
+
+def test_a_copy_or_pickle_works_in_the_same_group(job):
+    layer = randomise(job.layer(scope=2, name="bn"))
+    check_step(job, layer, unequal_batches(job), block_of(job, 2))
+    stored = io.BytesIO()
+    torch.save(layer, stored)
+    stored.seek(0)
+    for twin in (copy.deepcopy(layer), torch.load(stored, weights_only=False)):
+        check_step(job, twin, unequal_batches(job, seed=1), block_of(job, 2))
+
+
+@pytest.mark.parametrize("scope", ["global", "node"])
+def test_allgather_is_exact_for_any_dtype_and_size(job, scope):
+    def tensors(rank):
+        values = make_batch(rank, (3, 4), torch.float64).x
+        values[0, :3] = torch.tensor([-0.0, float("inf"), -float("inf")])
+        yield from (values, values.bfloat16().t(), values > 0, values[1, 1], values[:0], torch.tensor([2**62 + rank]))
+        yield from (torch.arange(7, dtype=torch.int8) - rank, torch.arange(100_001.0) + rank)
+
+    group = job.everyone if scope == "global" else job.my_node
+    for mine, *theirs in zip(tensors(job.rank), *map(tensors, group)):
+        gathered = job.api.allgather(mine.to(job.device), scope=scope, name="values")
+        assert gathered.dtype == mine.dtype and gathered.device.type == job.device.type
+        assert torch.equal(gathered.cpu(), torch.stack(theirs))
+        assert torch.equal(gathered.cpu().double().signbit(), torch.stack(theirs).double().signbit())
+
+
+def test_merge_running_stats_includes_the_spread_of_the_means(job):
+    half = job.size // 2
+    layer = job.layer(momentum=1.0, scope=half)
+    model = torch.nn.Sequential(layer, job.layer(track_running_stats=False, scope=half))
+    model(make_batch(job.rank, (8, 3), mean=10.0 * (job.rank // half)).x.to(job.device))
+    means, variances = map(torch.stack, zip(*job.share((exact(layer.running_mean), exact(layer.running_var)))))
+
+    job.api.merge_running_stats(model)
+
+    assert_close(layer.running_mean, means.mean(0), TOLERANCE[torch.float32])
+    assert_close(layer.running_var, variances.mean(0) + means.var(0, unbiased=False), TOLERANCE[torch.float32])
+    assert layer.running_var.min() > 20
+    merged = exact(layer.running_var)
+    job.api.merge_running_stats(model)
+    assert all(torch.equal(again, merged) for again in job.share(exact(layer.running_var)))

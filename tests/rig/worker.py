@@ -1,0 +1,93 @@
+"""One rank of a test cluster: it starts the runtime, then calls the test functions that it is sent."""
+
+import contextlib
+import importlib
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from multiprocessing.connection import Connection
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from syncbn_adapters._group import Group
+
+
+class Job:
+    """What a test sees on each rank."""
+
+    def __init__(self, driver, layout, rank, connection):
+        self.driver = driver
+        self.api = importlib.import_module(driver.ADAPTER)
+        self.device = torch.device(getattr(driver, "DEVICE", "cpu"))
+        self.rank = rank
+        self.nodes = driver.nodes(layout)  # each rank's node, as the launcher was told to place it
+        self.size = len(self.nodes)
+        self.everyone = list(range(self.size))
+        self.my_node = [other for other in self.everyone if self.nodes[other] == self.nodes[rank]]
+        self._connection = connection
+
+    def layer(self, width=3, *args, **options):
+        """A layer over all ranks, unless the options say otherwise."""
+        if "process_group" not in options:
+            options.setdefault("scope", "global")
+        return self.api.SyncBatchNorm(width, *args, device=self.device, **options)
+
+    def share(self, value=None):
+        """Every running rank's value, by a way that does not touch the product. It is also a barrier."""
+        self._connection.send(("shared", pickle.dumps(value)))
+        return [pickle.loads(value) for value in self._connection.recv()]
+
+    def set(self, **variables):
+        """Environment variables for the rest of this test."""
+        os.environ.update(variables)
+
+    def die(self):
+        """Leave the test as `kill -9` would."""
+        self._connection.send(("passed", None))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    @contextlib.contextmanager
+    def traffic(self):
+        """The length of each vector that a group sends in this block. Set-up is not counted."""
+        lengths, send = [], Group.send
+
+        def counted(group, operation, call, vector):
+            lengths.append(len(vector))
+            return send(group, operation, call, vector)
+
+        with mock.patch.object(Group, "send", counted):
+            yield lengths
+
+
+def main(driver_name, layout, folder):
+    driver = importlib.import_module(driver_name)
+    torch.set_num_threads(1)
+    rank = driver.start(Path(folder))
+    channel = socket.socket(socket.AF_UNIX)
+    channel.connect(os.path.join(folder, "socket"))
+    connection = Connection(channel.detach())
+    connection.send(rank)
+    job = Job(driver, layout, rank, connection)
+    while True:
+        try:
+            module, function, arguments, variables = connection.recv()
+        except EOFError:
+            os._exit(0)  # a runtime's own shutdown would wait for peers that may be gone
+        try:
+            with mock.patch.dict(os.environ, variables), warnings.catch_warnings():
+                torch.manual_seed(0)
+                getattr(importlib.import_module(module), function)(job=job, **arguments)
+        except BaseException:
+            connection.send(("failed", traceback.format_exc()))
+        else:
+            connection.send(("passed", None))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
