@@ -102,6 +102,8 @@ class World(ABC):
     """One running job, as one of its ranks sees it. A restart or an elastic reset makes a new one."""
 
     carries_device_tensors = False  # whether `allgather_on_device` is worth a runtime group beside shared memory
+    uses_shared_memory = True  # false where no step sends a host vector, so that it would only lengthen the set-up
+    spans_job = False  # true where a compiler spreads this one rank over all processes that a launcher started
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from syncbn_core import SyncError
-from syncbn_core.arrays import Array
+from syncbn_core.arrays import Array, namespace
 from syncbn_core.collective import Collective, Runtime, Wait, World
 from syncbn_core.errors import list_ranks
 from syncbn_core.message import pack_bytes, unpack_bytes
@@ -45,7 +45,7 @@ def find_group(runtime: Runtime, request: Request, caller: object, device: Any =
         scope = resolve_scope(request.scope if request.ranks is None else "global", settings)
         key = (scope, request.ranks, *settings.shared().values(), settings.node)
         if key not in world.groups:
-            if world.size == 1 and not settings.skip:
+            if world.size == 1 and not settings.skip and not world.spans_job:
                 check_alone(runtime, True, caller)
             world.groups[key] = _SetUp(runtime, world, request, scope, caller, device).run()
         group = world.groups[request] = world.groups[key]
@@ -120,7 +120,8 @@ class _SetUp:
         node_of = dict(zip(self.ranks, nodes))
         plural = [group for group in groups if len(group) > 1]
         local = [group for group in plural if len({node_of[member] for member in group}) == 1]
-        memory, served = self._share_memory(local if self.settings.transport == "auto" else [], mine)
+        wanted = self.settings.transport == "auto" and self.world.uses_shared_memory
+        memory, served = self._share_memory(local if wanted else [], mine)
 
         collective: Collective | None = None
         transport = self.runtime.name
@@ -220,3 +221,10 @@ class _SelectedRows(Collective):
 
     def allgather(self, vector: Array, wait: Wait) -> Array:
         return self._everyone.allgather(vector, wait)[self._rows]
+
+    def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
+        return self._everyone.carries(tensor, wait)
+
+    def allgather_on_device(self, vector: Array, wait: Wait) -> Array:
+        rows = self._everyone.allgather_on_device(vector, wait)
+        return namespace(rows).stack([rows[row] for row in self._rows])  # an index list would be sent from the host
