@@ -20,6 +20,10 @@
  * rank that shares its core hands it to the peer that it waits for. */
 enum { SPIN_UNTIL = 2000, YIELD_UNTIL = 1000000, RETURN_AT = 100000000 };
 
+/* But a yield to other work, such as a data loader, loses a whole time slice, whereas a sleeper is woken ahead of that
+ * work. So a slow yield suspends yielding for a multiple of the time lost, and the spin is longer meanwhile. */
+enum { SLOW_YIELD = 500000, CROWDED_FOR_MULTIPLE = 20, CROWDED_AT_MOST = 200000000, CROWDED_SPIN_UNTIL = 10000 };
+
 /* Two cache lines, since CPUs fetch them in pairs. */
 enum { APART = 128 };
 
@@ -62,7 +66,7 @@ int exchange_attach(Exchange *exchange, int descriptor, size_t index, size_t siz
         munmap(mailboxes, bytes);
         return EBUSY;
     }
-    *exchange = (Exchange){mailboxes, descriptor, index, size, last_round};
+    *exchange = (Exchange){mailboxes, descriptor, index, size, last_round, 0};
     return 0;
 }
 
@@ -99,6 +103,14 @@ static void relax(void)
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
+}
+
+static void yield_core(Exchange *exchange, int64_t before)
+{
+    sched_yield();
+    int64_t after = now(), pause = (after - before) * CROWDED_FOR_MULTIPLE;
+    if (after - before > SLOW_YIELD)
+        exchange->crowded_until = after + (pause < CROWDED_AT_MOST ? pause : CROWDED_AT_MOST);
 }
 
 /* Sleeps until the slot may show `round`, for at most `nanoseconds`. Returns false if a signal came. */
@@ -153,16 +165,17 @@ bool exchange_has_posted(const Exchange *exchange, size_t member)
     return atomic_load_explicit(&slot_of(exchange, member)->round, memory_order_acquire) == exchange->round;
 }
 
-bool exchange_await(const Exchange *exchange, bool spin_first)
+bool exchange_await(Exchange *exchange, bool spin_first)
 {
     int64_t start = now();
     for (size_t member = 0; member < exchange->size; member++)
         while (!exchange_has_posted(exchange, member)) {
             int64_t waited = now() - start;
-            if (spin_first && waited < SPIN_UNTIL)
+            bool crowded = start < exchange->crowded_until;
+            if (spin_first && waited < (crowded ? CROWDED_SPIN_UNTIL : SPIN_UNTIL))
                 relax();
-            else if (spin_first && waited < YIELD_UNTIL)
-                sched_yield();
+            else if (spin_first && !crowded && waited < YIELD_UNTIL)
+                yield_core(exchange, start + waited);
             else if (waited >= RETURN_AT || !sleep_on(slot_of(exchange, member), exchange->round, RETURN_AT - waited))
                 return false;
         }

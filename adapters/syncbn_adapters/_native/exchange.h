@@ -23,6 +23,7 @@ typedef struct {
     int descriptor;
     size_t index, size;
     uint32_t round;
+    int64_t crowded_until; /* Until then, other work is taken to want this core. */
 } Exchange;
 
 size_t exchange_segment_bytes(size_t size);
@@ -37,7 +38,7 @@ void exchange_detach(Exchange *exchange);
 void exchange_post(Exchange *exchange, const void *chunk, size_t bytes, uint64_t total_bytes);
 
 /* Returns true once all have posted this round, or false after about 0.1 s or a signal. */
-bool exchange_await(const Exchange *exchange, bool spin_first);
+bool exchange_await(Exchange *exchange, bool spin_first);
 
 bool exchange_has_posted(const Exchange *exchange, size_t member);
 

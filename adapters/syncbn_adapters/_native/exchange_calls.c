@@ -118,10 +118,12 @@ static PyObject *report(const Exchange *exchange, bool (*condition)(const Exchan
                         const char *method)
 {
     PyObject *members = members_where(exchange, condition);
-    if (!members)
-        return NULL;
-    PyObject *result = PyList_Size(members) ? PyObject_CallMethod(wait, method, "(O)", members) : new_none();
-    Py_DECREF(members);
+    /* Interned, or Python's method cache would keep a new copy of the name from each call. */
+    PyObject *name = members ? PyUnicode_InternFromString(method) : NULL, *result = NULL;
+    if (name)
+        result = PyList_Size(members) ? PyObject_CallMethodObjArgs(wait, name, members, NULL) : new_none();
+    Py_XDECREF(name);
+    Py_XDECREF(members);
     return result;
 }
 
@@ -241,7 +243,9 @@ static PyObject *allgather(PyObject *Py_UNUSED(module), PyObject *args)
 
     member->busy = true;
     Outcome outcome = gather(member, payload, (size_t)bytes, out, wait);
-    PyObject *result = outcome == GATHERED ? new_none() : outcome == UNEQUAL ? sizes_and_heads(&member->exchange) : NULL;
+    PyObject *result = NULL;
+    if (outcome != FAILED)
+        result = outcome == GATHERED ? new_none() : sizes_and_heads(&member->exchange);
     member->busy = false;
     /* A member that abandons a round is out of step for good. Leaving tells its peers. */
     if (outcome == FAILED && !member->closed)
