@@ -97,6 +97,8 @@ def check_step(job, layer, batches, group=None, *, tolerance=None, relu=False, a
     leaves = {name: leaf.requires_grad_() for name, leaf in leaves.items() if leaf is not None}
     y = (call or layer)(x, **extras)
     gradients = dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), batch.dy.to(job.device))))
+    if hasattr(job, "end_step"):  # a lazy device would otherwise run the step again for each value that is read
+        job.end_step()
 
     width = batch.x.shape[1]
     weight = torch.ones(width) if layer.weight is None else layer.weight
