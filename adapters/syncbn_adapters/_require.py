@@ -11,5 +11,5 @@ def require(module: str, remedy: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"this syncbn adapter needs {module}, which cannot be imported ({error}). {remedy}"
+            f"syncbn needs {module} here, which cannot be imported ({error}). {remedy}"
         ) from error

@@ -132,7 +132,8 @@ def _is_users_or_batch_norm(function: types.FunctionType) -> bool:
 
 def _new_class(adapter: Any, module: Any) -> Any:
     if not isinstance(module, SyncBatchNorm):
-        return adapter if type(module) is plain.BatchNorm else converted_class(adapter, type(module))
+        cls: Any = type(module)
+        return adapter if cls is plain.BatchNorm else converted_class(adapter, cls)
     if isinstance(module, adapter):
         return type(module)
     original: Any = plain_class(module)

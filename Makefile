@@ -1,0 +1,55 @@
+# Every target sets up what it needs in a virtual environment. Only the runtime tests may need root, for apt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+RUNTIMES := horovod horovod-mpi byteps xla mxnet jax timm
+# A GPU machine brings its own torch: `make test-gpu GPU_PYTHON=...` names the Python that has it.
+GPU_PYTHON ?= python3
+
+.PHONY: demo test lint test-runtimes $(RUNTIMES:%=test-%) test-install test-gpu bench soak sanitize clean
+.NOTPARALLEL:
+
+demo: $(VENV)/has-demo
+	$(BIN)/syncbn demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(VENV)/has-all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-runtimes: $(RUNTIMES:%=test-%)
+
+$(RUNTIMES:%=test-%): test-%:
+	tests/runtimes/$*/run
+
+test-install: $(VENV)/has-all
+	$(BIN)/pytest tests/install
+
+test-gpu:
+	tests/gpu/run $(GPU_PYTHON)
+
+bench: $(VENV)/has-all
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+soak: $(VENV)/has-all
+	$(BIN)/python -m tests.node.soak
+
+sanitize: $(VENV)/has-all
+	tests/native/sanitize $(BIN)/python
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info adapters/syncbn_adapters/_native/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+EXTRAS_demo := demo
+EXTRAS_all := demo,bench,test,lint
+
+# The editable install compiles the extension, so it is redone when the C changes.
+$(VENV)/has-%: pyproject.toml setup.py $(wildcard adapters/syncbn_adapters/_native/*.[ch]) | $(BIN)/python
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[$(EXTRAS_$*)]'
+	touch $@

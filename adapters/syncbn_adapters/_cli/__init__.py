@@ -1,0 +1,65 @@
+"""The `syncbn` command. It loads a framework only once it knows what to do."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from syncbn_core.scope import Scope, check_scope
+
+from .._require import require
+
+
+def _scope(text: str) -> Scope:
+    try:
+        return check_scope(int(text) if text.lstrip("-").isdigit() else text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _plot_path(text: str) -> Path:
+    path = Path(text)
+    if not path.parent.is_dir() or path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{text!r} must end in .png, .svg or .pdf, in a folder that exists")
+    return path
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="syncbn", description="Synchronised batch norm.")
+    parser.add_argument("--version", action="version", version=f"syncbn {version('syncbn')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    about = "train a small CNN on 4 ranks: unsynchronised, with node scope and with global scope"
+    demo = commands.add_parser("demo", help=about, description=about)
+    demo.add_argument("--plot", type=_plot_path, default="syncbn-demo.png", help="where to save it (%(default)s)")
+
+    about = "test this job's set-up; run it under torchrun, horovodrun or bpslaunch"
+    check = commands.add_parser("check", help=about, description=about)
+    check.add_argument("--scope", type=_scope, help="node, global or a group size (default: as the flags say)")
+    check.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda where there is one")
+
+    for command in (demo, check):
+        command.add_argument("--json", action="store_true", help="print only JSON")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        require("torch", "Install it with `pip install torch`.")
+        if options.command == "demo":
+            for module in ("sklearn", "matplotlib"):
+                require(module, "Install syncbn with its `demo` extra, or `pip install scikit-learn matplotlib`.")
+    except ImportError as error:
+        print(f"syncbn {options.command}: {error}", file=sys.stderr)
+        return 1
+    if options.command == "demo":
+        from .demo import run_demo
+
+        return run_demo(options.plot, options.json)
+    from .check import run_check
+
+    return run_check(options.scope, options.device, options.json)

@@ -1,0 +1,141 @@
+"""`syncbn check`: what a job will use, and whether it gives the right answer, before the job is paid for."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from syncbn_core.errors import list_ranks
+from syncbn_core.message import pack_bytes, unpack_bytes
+from syncbn_core.scope import Scope, resolve_scope
+
+from .describe import describe_layer
+from .start import find_runtime, started
+
+_WIDTH = 16
+_TOLERANCE = 2e-5  # of float32
+_TIMED_CALLS = 50
+_NOTE_BYTES = 300
+
+
+def run_check(scope: Scope | None, device_type: str | None, as_json: bool) -> int:
+    os.environ.setdefault("SYNCBN_TIMEOUT", "120")  # nobody is validating or saving here
+    runtime = find_runtime()
+    try:
+        with started(runtime, device_type or ("cuda" if torch.cuda.is_available() else "cpu")) as (adapter, device):
+            rank, report = _examine(adapter, device, scope)
+            if rank == 0:
+                report = {**report, "runtime": runtime}
+                print(json.dumps(report) if as_json else _in_words(report), flush=True)
+    except Exception as error:
+        # Every rank speaks: a launcher ends the others as soon as the first one fails.
+        fault = f"{type(error).__name__}: {error}"
+        if as_json:
+            sys.stdout.write(json.dumps({"ok": False, "runtime": runtime, "error": fault}) + "\n")
+        else:
+            sys.stderr.write(f"syncbn check FAILED. {fault}\n")
+        sys.stdout.flush()
+        return 1
+    return 0 if report["ok"] or rank else 1
+
+
+def _examine(adapter: Any, device: torch.device, scope: Scope | None) -> tuple[int, dict[str, Any]]:
+    layer = adapter.SyncBatchNorm(_WIDTH, scope=scope, name="check", device=device)
+    group, kernels = describe_layer(layer, torch.ones(1, device=device))
+    error = _error_of_one_step(layer, device, group.rank, group.ranks)
+    in_force = resolve_scope(scope, group.settings)
+    microseconds = _time_allgather(adapter, device, in_force)
+    runtime = layer._runtime
+    on_runtime = device.type != "cpu" and group.collective is not None and runtime.world().carries_device_tensors
+    transport = runtime.name if on_runtime else group.transport
+
+    os.environ.pop("BYTEPS_SKIP_SYNC_BN", None)  # the report is global, whatever the layers do
+    notes = _share(adapter, device, [group.ranks[0], transport, kernels, error, microseconds])
+    leaders, transports, kernel_sets, errors, times = zip(*notes)
+    return group.rank, {
+        "ok": all(error <= _TOLERANCE for error in errors),
+        "ranks": len(notes),
+        "device": device.type,
+        "scope": in_force,
+        "nodes": _ranks_by(group.nodes or ["this machine"]),
+        "groups": list(_ranks_by(leaders).values()),
+        "transport": ", ".join(dict.fromkeys(transports)),
+        "kernels": ", ".join(dict.fromkeys(kernel_sets)),
+        "largest_error": max(errors),
+        "wrong_ranks": [rank for rank, error in enumerate(errors) if error > _TOLERANCE],
+        "allgather_us": max(times),
+    }
+
+
+def _batch(rank: int) -> tuple[Tensor, Tensor]:
+    """An input and an upstream gradient of this rank's own size and mean, which any other rank can make too."""
+    x, dy = torch.randn((2, 2 + rank % 3, _WIDTH, 4, 4), generator=torch.Generator().manual_seed(rank))
+    return x + rank % 5, dy
+
+
+def _error_of_one_step(layer: Any, device: torch.device, rank: int, ranks: Sequence[int]) -> float:
+    """Against torch's float64 batch norm on the group's joined batch."""
+    x, dy = (tensor.to(device) for tensor in _batch(rank))
+    y = layer(x.requires_grad_())
+    (dx,) = torch.autograd.grad(y, x, dy)
+
+    inputs, upstream = zip(*map(_batch, ranks))
+    joined = torch.cat(inputs).double().requires_grad_()
+    oracle = torch.nn.BatchNorm2d(_WIDTH).double()
+    expected = oracle(joined)
+    (expected_dx,) = torch.autograd.grad(expected, joined, torch.cat(upstream).double())
+    start = sum(map(len, inputs[: ranks.index(rank)]))
+    mine = slice(start, start + len(x))
+    pairs = [(y, expected[mine]), (dx, expected_dx[mine]), (layer.running_var, oracle.running_var)]
+    with torch.no_grad():
+        errors = [(ours.cpu() - theirs).abs().max() / theirs.abs().max().clamp(min=1) for ours, theirs in pairs]
+    return float(torch.stack(errors).nan_to_num(sys.float_info.max).max())
+
+
+def _time_allgather(adapter: Any, device: torch.device, scope: Scope) -> float:
+    """The median for 4 KB, in microseconds, through the public function."""
+    payload, seconds = torch.zeros(1024, device=device), []
+    for _ in range(_TIMED_CALLS):
+        start = time.perf_counter()
+        adapter.allgather(payload, scope=scope, name="timing")[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return round(1e6 * statistics.median(seconds), 1)
+
+
+def _share(adapter: Any, device: torch.device, note: object) -> list[Any]:
+    words = torch.from_numpy(pack_bytes(json.dumps(note).encode(), _NOTE_BYTES).astype(np.float32))
+    rows = adapter.allgather(words.to(device), scope="global", name="report").cpu().numpy()
+    return [json.loads(unpack_bytes(row)) for row in rows]
+
+
+def _ranks_by(labels: Sequence[object]) -> dict[str, list[int]]:
+    ranks: dict[str, list[int]] = {}
+    for rank, label in enumerate(labels):
+        ranks.setdefault(str(label), []).append(rank)
+    return ranks
+
+
+def _in_words(report: dict[str, Any]) -> str:
+    lines = {
+        "runtime": f"{report['runtime']}, {report['ranks']} rank{'s' * (report['ranks'] > 1)} on {report['device']}",
+        "nodes": "; ".join(f"{node}: {list_ranks(ranks)}" for node, ranks in report["nodes"].items()),
+        "scope": report["scope"],
+        "groups": "; ".join(map(list_ranks, report["groups"])),
+        "transport": report["transport"],
+        "kernels": report["kernels"],
+        "one step": f"off by {report['largest_error']:.1e} from the float64 oracle ({_TOLERANCE:g} is allowed)",
+        "allgather": f"{report['allgather_us']:g} us for 4 KB",
+    }
+    verdict = "OK" if report["ok"] else f"FAILED: wrong results on {list_ranks(report['wrong_ranks'])}"
+    if report["ok"] and report["ranks"] == 1:
+        verdict += ", but for one process only. Run this under torchrun, horovodrun or bpslaunch to check a job."
+    return "\n".join([*(f"{label:11}{value}" for label, value in lines.items()), verdict])
