@@ -25,6 +25,7 @@ class UnequalSizes(SyncError):
         super().__init__(sizes, heads)
         self.sizes = sizes
         self.heads = heads  # the start of each member's message, which holds its header
+        self.senders: Sequence[int] | None = None  # where they are more than the caller's group
 
     def __str__(self) -> str:
         return f"the ranks sent {self.sizes} bytes; every rank of a group must send the same shape and dtype"
@@ -33,10 +34,13 @@ class UnequalSizes(SyncError):
 class Wait:
     """The clock of one collective. A transport calls `check` about ten times a second while it is blocked."""
 
-    __slots__ = ("_call", "_next_report", "_rank", "_ranks", "_start", "_timeout")
+    __slots__ = ("_call", "_lost_error", "_next_report", "_rank", "_ranks", "_start", "_timeout")
 
-    def __init__(self, call: object, rank: int, ranks: Sequence[int], timeout: float) -> None:
+    def __init__(
+        self, call: object, rank: int, ranks: Sequence[int], timeout: float, lost_error: type[SyncError] = SyncError
+    ) -> None:
         self._call = call
+        self._lost_error = lost_error
         self._rank = rank
         self._ranks = ranks
         self._timeout = timeout
@@ -66,7 +70,7 @@ class Wait:
 
     def lost(self, members: Sequence[int]) -> SyncError:
         """The error for members of the group that will never arrive."""
-        return SyncError(
+        return self._lost_error(
             f"{self._name(members)} died, exited or gave up while rank {self._rank} waited in {self._call}. "
             "The first error there is the cause; if there is none, the ranks ran different numbers of batches."
         )
@@ -104,6 +108,7 @@ class World(ABC):
     carries_device_tensors = False  # whether `allgather_on_device` is worth a runtime group beside shared memory
     uses_shared_memory = True  # false where no step sends a host vector, so that it would only lengthen the set-up
     spans_job = False  # true where a compiler spreads this one rank over all processes that a launcher started
+    lost_error = SyncError  # for a peer that left shared memory; an elastic runtime may recover from its own type
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
@@ -137,8 +142,11 @@ class Runtime(ABC):
     def world(self) -> World | None:
         """The same object for as long as the job lasts; None before it starts. Every layer call asks, so be quick."""
 
-    def ranks_of(self, process_group: object) -> Ranks:
-        """Describe the runtime's own handle of a group, so that a layer can be copied and pickled."""
+    def ranks_of(self, process_group: object) -> Ranks | None:
+        """Describe the runtime's own handle of a group, so that a layer can be copied and pickled.
+
+        None stands for the whole job, whatever its size may become.
+        """
         raise TypeError(f"syncbn_adapters.{self.name} has no process groups, got {process_group!r}; pass scope=")
 
     def process_group_of(self, ranks: Ranks) -> object | None:

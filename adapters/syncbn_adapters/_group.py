@@ -46,6 +46,7 @@ class Group:
         shared_memory: SharedMemory | None = None,
         nodes: Sequence[str] = (),
         transport: str = "none",
+        lost_error: type[SyncError] = SyncError,
     ) -> None:
         self.ranks = ranks
         self.rank = rank
@@ -57,6 +58,7 @@ class Group:
         self.alone = collective is None and shared_memory is None
         self.fault: str | None = None  # found after its call had returned; every later call raises it
         self._broken: str | None = None
+        self._lost_error = lost_error
         self._doubts: set[str] = set()
         self._layers: WeakKeyDictionary[Identity, tuple[int, dict[object, Call]]] = WeakKeyDictionary()
         self._layers_seen = 0
@@ -100,7 +102,7 @@ class Group:
         try:
             return self.send(transport.allgather, call, vector)
         except UnequalSizes as error:
-            fault = find_fault([Header.decode_bytes(head) for head in error.heads], self.ranks)
+            fault = find_fault([Header.decode_bytes(head) for head in error.heads], error.senders or self.ranks)
             raise self._out_of_step(fault or f"in {call.header}, {error}") from None
 
     def carries(self, call: Call, tensor: Array) -> bool:
@@ -136,7 +138,13 @@ class Group:
             raise
 
     def wait(self, call: Call) -> Wait:
-        return Wait(call.header, self.rank, self.ranks, self.settings.timeout)
+        return Wait(call.header, self.rank, self.ranks, self.settings.timeout, self._lost_error)
+
+    def close(self) -> None:
+        """For a runtime that shuts down. Peers that wait for this rank in shared memory get an error."""
+        self._broken = "the runtime was shut down after its forward pass"
+        if self.shared_memory is not None:
+            self.shared_memory.close()
 
     def check_headers(self, rows: Array) -> None:
         headers = [Header.decode(row) for row in rows]

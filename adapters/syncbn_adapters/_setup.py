@@ -12,7 +12,7 @@ import numpy as np
 
 from syncbn_core import SyncError
 from syncbn_core.arrays import Array, namespace
-from syncbn_core.collective import Collective, Runtime, Wait, World
+from syncbn_core.collective import Collective, Runtime, UnequalSizes, Wait, World
 from syncbn_core.errors import list_ranks
 from syncbn_core.message import pack_bytes, unpack_bytes
 from syncbn_core.scope import Ranks, Scope, check_divides, partition, resolve_scope
@@ -142,7 +142,14 @@ class _SetUp:
                 collective = None
         transport = "shared memory" if memory else transport if collective else "none"
         return Group(
-            mine, rank, self.settings, collective=collective, shared_memory=memory, nodes=nodes, transport=transport
+            mine,
+            rank,
+            self.settings,
+            collective=collective,
+            shared_memory=memory,
+            nodes=nodes,
+            transport=transport,
+            lost_error=self.world.lost_error,
         )
 
     def _share_memory(self, local: list[Ranks], mine: Ranks) -> tuple[_node.SharedMemory | None, list[Ranks]]:
@@ -184,6 +191,8 @@ class _SetUp:
         call = f"the set-up of {self.caller}, which every rank must reach"
         try:
             rows = self.parent.allgather(words, Wait(call, self.world.rank, self.ranks, self.settings.timeout))
+        except UnequalSizes:
+            raise self._met_another_collective() from None
         except SyncError:
             raise
         except Exception as error:
@@ -192,10 +201,13 @@ class _SetUp:
         try:
             return [json.loads(unpack_bytes(row)) for row in rows]
         except ValueError:
-            raise SyncError(
-                f"the set-up of {self.caller} on rank {self.world.rank} met another collective. "
-                "Every rank must take its first training step with each scope together."
-            ) from None
+            raise self._met_another_collective() from None
+
+    def _met_another_collective(self) -> SyncError:
+        return SyncError(
+            f"the set-up of {self.caller} on rank {self.world.rank} met another collective. "
+            "Every rank must take its first training step with each scope together."
+        )
 
     def _warn_once(self, text: str) -> None:
         """Once for the job, not once for each rank."""
@@ -220,7 +232,11 @@ class _SelectedRows(Collective):
         self._rows = list(ranks)
 
     def allgather(self, vector: Array, wait: Wait) -> Array:
-        return self._everyone.allgather(vector, wait)[self._rows]
+        try:
+            return self._everyone.allgather(vector, wait)[self._rows]
+        except UnequalSizes as error:
+            error.senders = range(len(error.sizes))
+            raise
 
     def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
         return self._everyone.carries(tensor, wait)

@@ -93,7 +93,8 @@ def describe_group(runtime: Runtime, scope: object, process_group: object) -> tu
     if process_group is not None:
         if scope is not None:
             raise ValueError(f"got both scope={scope!r} and a process_group; pass only one of them")
-        return None, runtime.ranks_of(process_group)
+        ranks = runtime.ranks_of(process_group)
+        return "global" if ranks is None else None, ranks
     if scope is None:
         return None, None
     checked = check_scope(scope)
