@@ -1,0 +1,1 @@
+"""The parts of `syncbn_adapters.mxnet`."""

@@ -1,0 +1,110 @@
+"""What joins one layer to the same layer on the other ranks."""
+
+from __future__ import annotations
+
+import threading
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from syncbn_core import GradientSums, Moments, SyncError, merge_moments, reduce_gradient_sums
+from syncbn_core.arrays import Array
+from syncbn_core.collective import UnequalSizes
+from syncbn_core.message import HEADER_WORDS, Direction, Header, Identity, find_fault, read_gradient_sums, read_moments
+from syncbn_core.scope import Scope
+from syncbn_core.settings import Settings
+
+from .._group import Call, Group
+from .._setup import Request, find_group
+from .mpi import RUNTIME, Channel
+
+_joining = threading.Lock()
+
+
+class Link:
+    """One layer's way to its group."""
+
+    def __init__(self, name: str, scope: Scope | None, settings: Settings, parameter: Any = None) -> None:
+        self.identity = Identity(name)
+        # Shared memory matches calls by order; MPI uses its own within a node.
+        self._request = Request(scope, None, settings._replace(transport="runtime"))
+        self._parameter = parameter
+
+    def join(self) -> Group:
+        """Find this rank's group. The first call for each scope is a collective of the whole job."""
+        skip = self._request.settings.skip
+        # Not list_ctx(), which raises if an executor holds the values instead.
+        contexts = getattr(self._parameter, "_ctx_list", None) or ()
+        if len(contexts) > 1 and not skip:
+            raise ValueError(
+                f"{self.identity} is on {len(contexts)} contexts, but synchronises one for each process. Start a "
+                "process for each device, or pass all the shards to cross_device_batch_norm()."
+            )
+        with _joining:
+            if not skip:
+                RUNTIME.check_not_under_kvstore(self.identity)
+            return find_group(RUNTIME, self._request, self.identity)
+
+    def begin(self, width: int, in_program_order: bool) -> Step:
+        group = self.join()
+        with _joining:
+            return Step(group, self.identity, width, in_program_order)
+
+
+class Step:
+    """The exchanges of one call of a layer: a forward pass, and any backward pass that belongs to it.
+
+    It draws a ticket on the user's thread, and so in program order. Messages pair by ticket, whatever order the engine
+    runs them in, and their headers then show whether all ranks were in the same layer.
+    """
+
+    def __init__(self, group: Group, identity: Identity, width: int, in_program_order: bool) -> None:
+        self._group = group
+        self._identity = identity
+        # The operator joins the backward pass whether or not its input needs a gradient.
+        self._forward = group.call(identity, Direction.FORWARD, True, width)
+        self._backward = group.call(identity, Direction.BACKWARD, True, width)
+        self._ticket = 0 if group.alone else next(self._channel.tickets)
+        self._may_merge = in_program_order
+
+    @property
+    def _channel(self) -> Channel:
+        assert isinstance(self._group.collective, Channel)
+        return self._group.collective
+
+    def merge(self, local: Moments) -> Moments:
+        if self._group.alone:
+            return local
+        if not self._may_merge:
+            raise ValueError(
+                f"{self._identity} cannot train with peers under static_shape=True or in a bound executor, where MXNet "
+                "reuses operators and hides the order of their calls. Use hybridize() or hybridize(static_alloc=True)."
+            )
+        self._may_merge = False
+        return merge_moments(read_moments(self._exchange(self._forward, *local), len(local.mean)))
+
+    def reduce(self, local: GradientSums) -> GradientSums:
+        if self._group.alone:
+            return local
+        return reduce_gradient_sums(read_gradient_sums(self._exchange(self._backward, 0.0, *local), len(local.dy)))
+
+    def _exchange(self, call: Call, count: Array, first: Array, second: Array) -> Array:
+        group, channel = self._group, self._channel
+        allgather = partial(channel.allgather, topic=(self._ticket, call.header.direction))
+        if channel.mailbox.fault is not None:
+            raise SyncError(channel.mailbox.fault)
+        try:
+            rows = group.send(allgather, call, np.concatenate([call.words, [count], first, second]))
+        except UnequalSizes as error:
+            headers = [Header.decode_bytes(head) for head in error.heads]
+        else:
+            if rows[:, :HEADER_WORDS].tobytes() == call.agreed:
+                return rows
+            headers = [Header.decode(row) for row in rows]
+        fault = (
+            f"{find_fault(headers, group.ranks)} Gluon numbers layers as they are built; "
+            "if the ranks build different networks, give this one a prefix=."
+        )
+        channel.mailbox.abandon(fault)
+        raise SyncError(fault)
