@@ -1,0 +1,180 @@
+"""BytePS as a runtime. It can only sum, so each rank fills its own row of a zeroed table of bytes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+from syncbn_core import SyncError
+from syncbn_core.arrays import Array
+from syncbn_core.collective import Collective, Runtime, UnequalSizes, Wait, World
+from syncbn_core.errors import list_ranks
+from syncbn_core.scope import Ranks
+
+from ._require import require
+from ._shutdown import call_before, leave
+
+bps = require(
+    "byteps.torch.ops",
+    "Install torch, then `BYTEPS_WITH_PYTORCH=1 pip install --no-build-isolation byteps`, which needs CUDA and NCCL. "
+    "Current torch needs a few patches for that: see docs/byteps.md in syncbn's repository.",
+)
+
+# A name keeps its first size for good, so rows come in a few. Each holds a header and a power of two of channels.
+_ROW_BYTES = [(1 << power) + 512 for power in range(10, 19)]
+_LONGEST_OPENING = (1 << 16) + 512  # 4,096 channels
+_PREFIX_BYTES = 16  # of an opening row: 1 for the sender, then the length of its message
+_MOST_RANKS_ON_A_NODE = 1024
+
+
+class _Table:
+    """A name with a buffer that lasts, since BytePS pins every buffer that it is given and never lets go."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], dtype: type) -> None:
+        self._name = name
+        self.values: Array = np.zeros(shape, dtype)  # the system gives it no pages until it is used
+        with torch.inference_mode(False):
+            self._tensor = torch.from_numpy(self.values)
+            # With a second owner in C++, BytePS's threads need no GIL to let go of the tensor.
+            self._owner = self._tensor.view(-1)
+        bps.declare(name)
+
+    def sum(self, wait: Wait) -> None:
+        # In place, as the other form returns garbage on the host. Polled, as `synchronize` holds the GIL.
+        handle = bps.push_pull_async_inplace(self._tensor, average=False, name=self._name)
+        wait.until(lambda: bps.poll(handle))
+        bps.synchronize(handle)
+
+
+class _Channel(Collective):
+    """The whole job's allgather. All ranks see the same lengths, so they choose the same tables without asking."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank = rank
+        # Names match by their order of declaration, so all are declared now, at a point that every rank shares.
+        self._census = _Table("syncbn.census", (_MOST_RANKS_ON_A_NODE + 1,), np.int64)
+        # Two of each, used in turn: a fast worker's next push to a name overwrites what a slow one has yet to pull.
+        self._tables = {
+            (row_bytes, turn): _Table(f"syncbn.{size}x{row_bytes}.{turn}", (size, row_bytes), np.uint8)
+            for row_bytes in _ROW_BYTES
+            for turn in (0, 1)
+        }
+        self._turn = 0
+        self._opening = _ROW_BYTES[0]  # grows to the widest layer, after which each message takes one push_pull
+        self._counted = False
+        self._unusable: str | None = None
+
+    def allgather(self, vector: Array, wait: Wait) -> Array:
+        if self._unusable is not None:
+            raise SyncError(self._unusable)
+        # It stays so if the wait is cut short, since that push_pull still holds its name and buffer.
+        self._unusable = (
+            "an earlier allgather over BytePS never finished, so the ranks are out of step. Restart the job."
+        )
+        if not self._counted:
+            self._count_ranks(wait)
+        message = vector.view(np.uint8)
+        frame = np.concatenate((np.array([1, len(message)], "<i8").view(np.uint8), message))
+        rows = self._round(frame[: self._opening], self._opening, wait)
+        senders, lengths = rows[:, :_PREFIX_BYTES].copy().view("<i8").T
+        self._check_senders(senders)
+        if (lengths != len(message)).any():
+            self._unusable = None
+            raise UnequalSizes(lengths.tolist(), [row[_PREFIX_BYTES:].tobytes() for row in rows])
+
+        gathered = np.empty((len(rows), len(message)), np.uint8)
+        done = min(len(message), self._opening - _PREFIX_BYTES)
+        gathered[:, :done] = rows[:, _PREFIX_BYTES : _PREFIX_BYTES + done]
+        while done < len(message):
+            part = message[done : done + _ROW_BYTES[-1]]
+            gathered[:, done : done + len(part)] = self._round(part, _row_for(len(part)), wait)[:, : len(part)]
+            done += len(part)
+        if self._opening < len(frame) <= _LONGEST_OPENING:
+            self._opening = _row_for(len(frame))
+        self._unusable = None
+        return gathered.view(vector.dtype)
+
+    def _round(self, part: Array, row_bytes: int, wait: Wait) -> Array:
+        """Bytes, not floats: adding zeros would change -0.0 and the payload of a NaN."""
+        self._turn ^= 1
+        table = self._tables[row_bytes, self._turn]
+        table.values.fill(0)
+        table.values[self._rank, : len(part)] = part
+        table.sum(wait)
+        return table.values
+
+    def _count_ranks(self, wait: Wait) -> None:
+        """In a table of one size everywhere: on unequal nodes, BytePS gives each node another size for the job."""
+        self._census.values[bps.local_size()] = 1
+        self._census.sum(wait)
+        self._counted = True
+        local_sizes = np.flatnonzero(self._census.values)
+        if len(local_sizes) > 1:
+            self._fail(
+                f"this BytePS job has nodes of {' and of '.join(map(str, local_sizes))} ranks. BytePS then gives "
+                "ranks the same number and averages gradients wrongly. List equally many devices in "
+                "NVIDIA_VISIBLE_DEVICES on every worker."
+            )
+
+    def _check_senders(self, senders: Array) -> None:
+        if (senders != 1).any():
+            self._fail(
+                f"BytePS's sum does not hold exactly one message from {list_ranks(np.flatnonzero(senders != 1))}. "
+                "Give each worker its own DMLC_WORKER_ID, from 0; leave BYTEPS_ENABLE_ASYNC unset on the servers; and "
+                "use push_pull names and build DistributedOptimizers in the same order on every rank."
+            )
+
+    def _fail(self, reason: str) -> None:
+        self._unusable = reason
+        raise SyncError(reason)
+
+
+def _row_for(length: int) -> int:
+    return next(row_bytes for row_bytes in _ROW_BYTES if row_bytes >= length)
+
+
+class _World(World):
+    def __init__(self) -> None:
+        super().__init__(bps.rank(), bps.size())
+        self._channel: _Channel | None = None
+
+    def node_hint(self) -> str:
+        return f"worker {os.environ.get('DMLC_WORKER_ID')}"
+
+    def connect(self, ranks: Ranks | None, device: Any) -> Collective:
+        if ranks is not None:
+            raise ValueError(
+                f"the layer was given a process group of ranks {list(ranks)}, and BytePS has none; "
+                "choose a group with convert(model, scope=...)"
+            )
+        if int(os.environ.get("BYTEPS_ENABLE_ASYNC") or 0):
+            raise SyncError(
+                "BYTEPS_ENABLE_ASYNC is set, so a push_pull does not wait for the other workers and cannot "
+                "synchronise batch norm. Unset it on the workers and the servers, or use torch's own BatchNorm."
+            )
+        if self._channel is None:
+            self._channel = _Channel(self.rank, self.size)
+        return self._channel
+
+
+class BytePS(Runtime):
+    name = "byteps"
+    init_call = "bps.init()"
+
+    def __init__(self) -> None:
+        self._world: _World | None = None
+        for function_name in ("byteps_shutdown", "byteps_suspend"):
+            call_before(bps._basics.C_LIB_CTYPES, function_name, self._forget)
+
+    def _forget(self) -> None:
+        leave(self._world)
+        self._world = None
+
+    def world(self) -> _World | None:
+        # Before init() the size is 1. A job of one rank needs no world either.
+        if self._world is None and bps.size() > 1:
+            self._world = _World()
+        return self._world

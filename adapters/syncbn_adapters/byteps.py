@@ -1,0 +1,20 @@
+"""Synchronised batch norm over released BytePS, with an allgather built on `push_pull`."""
+
+from ._byteps import BytePS
+from ._torch import layer
+from ._torch.api import Api
+from ._torch.convert import revert
+from ._torch.unsynced import unsynced
+
+__all__ = ["SyncBatchNorm", "allgather", "convert", "merge_running_stats", "revert", "unsynced"]
+
+
+class SyncBatchNorm(layer.SyncBatchNorm):
+    __doc__ = layer.SyncBatchNorm.__doc__
+    _runtime = BytePS()
+
+
+_api = Api(SyncBatchNorm)
+allgather = _api.allgather
+convert = _api.convert
+merge_running_stats = _api.merge_running_stats
