@@ -47,13 +47,13 @@ class Channels:
     """Where the channels of an activation lie, and which of its positions count."""
 
     def __init__(self, x: Array, axis: int, mask: Array | None = None) -> None:
+        self._xp = namespace(x)
         shape = tuple(x.shape)
         if len(shape) < 2 or not -len(shape) <= axis < len(shape):
             raise ValueError(
                 f"expected an array with a batch axis and its channels on axis {axis}, got shape {shape}; "
                 "add the batch axis or pass the right axis="
             )
-        self._xp = namespace(x)
         self._axis = axis = axis % len(shape)
         self._others = tuple(other for other in range(len(shape)) if other != axis)
         self._vector_shape = tuple(size if index == axis else 1 for index, size in enumerate(shape))

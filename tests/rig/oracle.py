@@ -95,7 +95,7 @@ def check_step(job, layer, batches, group=None, *, tolerance=None, relu=False, a
     extras = {name: value.to(job.device, copy=True) for name, value in extras.items()}
     leaves = {"input": x, "weight": layer.weight, "bias": layer.bias, "residual": extras.get("residual")}
     leaves = {name: leaf.requires_grad_() for name, leaf in leaves.items() if leaf is not None}
-    y = (call or layer)(x, **extras)
+    y = (layer if call is None else call)(x, **extras)
     gradients = dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), batch.dy.to(job.device))))
     if hasattr(job, "end_step"):  # a lazy device would otherwise run the step again for each value that is read
         job.end_step()

@@ -1,0 +1,92 @@
+"""The commands and the example, as a user starts them."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from syncbn_adapters import _cli
+from syncbn_adapters._cli import check
+from tests.rig.cluster import ROOT, clean_environment
+
+SYNCBN = str(Path(sys.executable).with_name("syncbn"))
+
+
+def torchrun(*command, nodes=({},), ranks=2):
+    """One real torchrun for each node, with that node's variables. Returns each one's exit code, stdout and stderr."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launcher += ["--local-addr=127.0.0.1", f"--nnodes={len(nodes)}", f"--nproc-per-node={ranks}"]
+    processes = [
+        subprocess.Popen(
+            [*launcher, f"--node-rank={node}", *command],
+            env=clean_environment(CUDA_VISIBLE_DEVICES="", **variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for node, variables in enumerate(nodes)
+    ]
+    try:
+        outputs = [process.communicate(timeout=200) for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+    return [(process.returncode, *output) for process, output in zip(processes, outputs)]
+
+
+def test_the_demo(tmp_path):
+    result = subprocess.run(
+        [SYNCBN, "demo", "--json"], cwd=tmp_path, env=clean_environment(), capture_output=True, text=True, timeout=280
+    )
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    accuracy = report["accuracy"]
+    assert accuracy["global"] >= 0.88 and accuracy["global"] >= accuracy["unsynced"] + 0.10
+    assert accuracy["node"] > accuracy["unsynced"]
+    assert set(report["kernels"].values()) == {"native"}
+    assert report["transport"] == {"unsynced": "none", "node": "shared memory", "global": "torch_distributed"}
+    assert (tmp_path / report["plot"]).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_example():
+    [(code, output, errors)] = torchrun(str(ROOT / "examples/torchrun_train.py"))
+    assert code == 0, errors
+    assert float(output.split("accuracy")[1]) > 0.95
+
+
+def test_check_on_two_nodes():
+    flag = {"BYTEPS_SYNC_BN_GLOBAL": "0"}
+    first, second = torchrun("--no-python", SYNCBN, "check", "--json", nodes=[flag, flag])
+    assert (first[0], second[0], second[1]) == (0, 0, ""), first[2] + second[2]
+    report = json.loads(first[1])
+    assert report["ok"] and report["runtime"] == "torch_distributed" and report["allgather_us"] > 0
+    assert report["nodes"] == {"node 0": [0, 1], "node 1": [2, 3]} and report["groups"] == [[0, 1], [2, 3]]
+    assert (report["transport"], report["kernels"]) == ("shared memory", "native")
+
+
+def test_check_fails_when_a_flag_reached_only_one_node():
+    nodes = [{"BYTEPS_SYNC_BN_GLOBAL": "1"}, {}]
+    for code, _, errors in torchrun("-m", "syncbn_adapters", "check", nodes=nodes, ranks=1):
+        assert code != 0 and "FAILED. SyncError: the ranks disagree on BYTEPS_SYNC_BN_GLOBAL" in errors
+
+
+def test_check_alone_says_so_and_notices_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setenv("SYNCBN_TIMEOUT", "60")
+    assert _cli.main(["check", "--device", "cpu"]) == 0
+    assert "OK, but for one process only" in capsys.readouterr().out
+    monkeypatch.setattr("syncbn_adapters._torch.host.inverse_std", lambda variance, eps: (variance + 0.01) ** -0.5)
+    assert check.run_check(None, "cpu", as_json=True) == 1
+    assert json.loads(capsys.readouterr().out)["wrong_ranks"] == [0]
+
+
+@pytest.mark.parametrize("arguments", [[], ["check", "--scope", "local"], ["demo", "--plot", "no/such/folder.png"]])
+def test_bad_arguments(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        _cli.main(arguments)
+    assert (arguments or ["command"])[-1] in capsys.readouterr().err

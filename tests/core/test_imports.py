@@ -1,0 +1,40 @@
+"""Importing loads what it must and no more, and says how to get what is missing."""
+
+import subprocess
+import sys
+
+import pytest
+
+FRAMEWORKS = {"torch", "jax", "mxnet", "horovod", "byteps", "torch_xla", "mpi4py"}
+
+
+def run(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("modules", "expected"),
+    [
+        ("syncbn_core, syncbn_adapters, syncbn_adapters._setup, syncbn_adapters._node, syncbn_adapters._cli", set()),
+        ("syncbn_adapters.torch_distributed", {"torch"}),
+    ],
+)
+def test_what_an_import_loads(modules, expected):
+    # The misspelt flag shows that no variable is read at import.
+    result = run(f"import os, sys; os.environ['BYTEPS_SYNC_BN_GLOBAL'] = 'ture'; import {modules}; print(*sys.modules)")
+    assert result.returncode == 0, result.stderr
+    assert FRAMEWORKS & set(result.stdout.split()) == expected
+    assert "torch._dynamo" not in result.stdout.split()
+
+
+def test_a_missing_framework_says_how_to_get_it():
+    result = run("import sys; sys.modules['torch'] = None; import syncbn_adapters.torch_distributed")
+    assert "ImportError: syncbn needs torch" in result.stderr and "pip install torch" in result.stderr
+
+
+@pytest.mark.parametrize("adapter", ["horovod", "byteps", "xla", "mxnet", "jax"])
+def test_a_missing_runtime_says_how_to_get_it(monkeypatch, adapter):
+    for framework in FRAMEWORKS - {"torch"}:
+        monkeypatch.setitem(sys.modules, framework, None)
+    with pytest.raises(ImportError, match=r"(?i)install"):
+        __import__(f"syncbn_adapters.{adapter}")

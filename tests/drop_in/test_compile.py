@@ -1,0 +1,114 @@
+"""torch.compile with Inductor: one whole graph, compiled once, equal to eager."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from syncbn_core import SyncError
+from tests.drop_in.models import Block, CallsFunctional, CallsSuper, check_against_one_process
+from tests.rig.oracle import TOLERANCE, assert_close, check_step, make_batch, randomise, unequal_batches
+
+pytestmark = pytest.mark.layout("2")
+
+
+def counting_compiler(backend="inductor"):
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend(backend)
+    return functools.partial(torch.compile, fullgraph=True, backend=counter), counter
+
+
+@pytest.mark.parametrize("options", [{}, {"momentum": None}, {"track_running_stats": False}], ids=str)
+def test_a_whole_model(job, options):
+    compile_whole, counter = counting_compiler()
+    with job.traffic() as sent:
+        check_against_one_process(job, Block(**options), wrap=compile_whole, steps=3)
+    assert counter.frame_count == 1 and len(sent) == 3 * 6
+
+
+@pytest.mark.parametrize(("norm", "options"), [(CallsFunctional, {}), (CallsSuper, {"momentum": None})])
+def test_subclasses_with_their_own_forward(job, norm, options):
+    compile_whole, counter = counting_compiler("aot_eager")
+    check_against_one_process(job, Block(norm, **options), wrap=compile_whole)
+    assert counter.frame_count == 1
+
+
+def test_layers_compiled_one_by_one_share_a_graph_and_keep_their_names(job):
+    compile_whole, counter = counting_compiler()
+    layers = [randomise(job.layer(name=f"bn{index}"), index) for index in range(10)]
+    for layer in layers:
+        check_step(job, layer, unequal_batches(job), call=compile_whole(layer))
+    assert counter.frame_count == 1
+    with pytest.raises(SyncError, match=r"'bn0' .* met layer 'bn1'"):
+        compile_whole(layers[job.rank])(unequal_batches(job)[job.rank].x.to(job.device).requires_grad_())
+
+
+@pytest.mark.sweep("kernels")
+def test_masks_fusion_layouts_and_changing_shapes(job):
+    compile_whole, _ = counting_compiler()
+    layer = randomise(job.layer(activation="relu"))
+    for seed, sizes in enumerate([(2, 3), (5, 4), (0, 1)]):
+        batches = [make_batch(rank, (sizes[rank], 3, 4, 5), seed=seed, residual=True) for rank in job.everyone]
+        arrange = functools.partial(torch.Tensor.contiguous, memory_format=torch.channels_last)
+        check_step(job, layer, batches, relu=True, arrange=arrange, call=compile_whole(layer))
+    layer = randomise(job.layer())
+    check_step(job, layer, unequal_batches(job, (3, 1, 5), masked=True, residual=True), call=compile_whole(layer))
+
+
+def test_a_layer_whose_output_is_unused_still_sends(job):
+    compile_whole, _ = counting_compiler()
+    layer = job.layer(track_running_stats=False)
+    with job.traffic() as sent:
+        compile_whole(lambda x: (layer(x), layer(x), x + 1)[2])(torch.ones(2, 3, device=job.device))
+    assert len(sent) == 2
+
+
+@pytest.mark.parametrize("outside", [False, True], ids=["checkpoint inside", "checkpoint outside"])
+def test_with_checkpointing(job, outside):
+    compile_whole, _ = counting_compiler()
+
+    def wrap(model):
+        if outside:
+            return functools.partial(checkpoint, compile_whole(model), use_reentrant=False)
+        return compile_whole(lambda x: checkpoint(model, x, use_reentrant=False))
+
+    check_against_one_process(job, Block(), wrap=wrap)
+
+
+def test_unsynced_around_and_inside_a_graph(job):
+    compile_whole, _ = counting_compiler("aot_eager")
+    layer, batches = job.layer(), unequal_batches(job)
+    compiled = compile_whole(layer)
+
+    def unsynced_call(x, function=layer):
+        with job.api.unsynced():
+            return function(x)
+
+    check_step(job, layer, batches, call=compiled)
+    check_step(job, layer, batches, [job.rank], call=functools.partial(unsynced_call, function=compiled))
+    check_step(job, layer, batches, [job.rank], call=compile_whole(unsynced_call))
+    check_step(job, layer, batches, call=compiled)
+
+
+def test_under_ddp(job):
+    compile_whole, _ = counting_compiler("aot_eager")
+    # fullgraph covers the module: DDP's own forward is not traceable.
+    check_against_one_process(
+        job, Block(), wrap=lambda model: nn.parallel.DistributedDataParallel(compile_whole(model))
+    )
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_rank_may_export_alone_in_train_mode(job, strict):
+    model = job.api.convert(Block().to(job.device), scope="global")
+    if job.rank == 0:
+        x = torch.randn(4, 3, 5, 5, device=job.device)
+        with job.traffic() as sent:
+            program = torch.export.export(model, (x,), strict=strict)
+            y = program.module()(x)
+        assert not sent and "ops.syncbn" not in program.graph_module.code
+        assert_close(y, job.api.revert(model)(x), TOLERANCE[torch.float32])
+    check_step(job, job.layer(), unequal_batches(job))

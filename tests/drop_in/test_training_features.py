@@ -1,0 +1,128 @@
+"""Activation checkpointing, autocast with a loss scaler, FSDP2 and uneven inputs."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.drop_in.models import Block, CallsFunctional, check_against_one_process
+from tests.rig.oracle import (
+    TOLERANCE,
+    assert_close,
+    assert_unchanged,
+    check_step,
+    exact,
+    make_batch,
+    randomise,
+    snapshot,
+    unequal_batches,
+)
+
+pytestmark = pytest.mark.layout("2")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, CallsFunctional])
+def test_checkpointing_moves_the_buffers_once_a_step(job, norm, reentrant):
+    model = check_against_one_process(
+        job,
+        Block(norm, momentum=None),
+        wrap=lambda model: functools.partial(checkpoint, model, use_reentrant=reentrant),
+    )
+    assert model.bn.num_batches_tracked == 2
+
+
+def test_the_recomputation_of_an_unsynced_forward_is_unsynced(job):
+    layer = randomise(job.layer())
+
+    def call(x):
+        with job.api.unsynced():
+            return checkpoint(layer, x, use_reentrant=False)
+
+    if job.rank == 0:
+        check_step(job, layer, unequal_batches(job), [0], call=call)
+
+
+@pytest.mark.sweep("kernels")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_with_an_empty_rank_and_a_wider_residual(job, dtype):
+    layer = randomise(job.layer())
+    batches = [make_batch(rank, (2 * rank, 3, 2, 2), dtype) for rank in job.everyone]
+    with torch.autocast(job.device.type, dtype):
+        check_step(job, layer, batches)
+        x = batches[job.rank].x.to(job.device)
+        residual = torch.randn_like(x, dtype=torch.float32)
+        assert torch.equal(job.layer(activation="relu")(x, residual=residual), (job.layer()(x) + residual).relu())
+
+
+def test_a_loss_scaler_skips_a_batch_that_overflows_on_one_rank(job):
+    model = job.api.convert(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)), scope="global")
+    replica, optimizer = job.driver.distribute(model.to(job.device), torch.optim.SGD(model.parameters(), lr=0.1))
+    scaler = torch.amp.GradScaler(job.device.type, init_scale=64)
+    assert scaler.is_enabled()
+
+    def step(size):
+        optimizer.zero_grad()
+        with torch.autocast(job.device.type, torch.float16):
+            loss = replica(make_batch(job.rank, (4, 3)).x.to(job.device) * size).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    before = snapshot(model)
+    step(1e6 if job.rank else 1)
+    assert_unchanged(model, before)
+    assert scaler.get_scale() == 32
+    step(1)
+    assert scaler.get_scale() == 32 and model[1].num_batches_tracked == 1
+    assert all(
+        value.isfinite().all() and not value.equal(before[name]) for name, value in model[1:].state_dict().items()
+    )
+
+
+@pytest.mark.sweep("kernels")
+def test_fsdp2_mixed_precision_in_training_and_eval(job):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    single = nn.Sequential(randomise(nn.BatchNorm2d(4)), nn.Tanh(), randomise(nn.BatchNorm2d(4), 3)).bfloat16().double()
+    mesh = init_device_mesh("cpu", (job.size,))
+    model = job.api.convert(copy.deepcopy(single).float(), process_group=mesh)
+    for module in (model[0], model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    batches = unequal_batches(job, (4, 5, 5), dtype=torch.bfloat16)
+    mine = slice(0, 2) if job.rank == 0 else slice(2, None)
+    joined, dy = (exact(torch.cat(part)) for part in list(zip(*batches))[:2])
+    tolerance = TOLERANCE[torch.bfloat16]
+
+    for _ in range(2):  # the second pass needs the parameters' storage to have been freed and regrown
+        expected, y = single(joined), model(batches[job.rank].x)
+        expected.backward(dy / job.size)
+        y.backward(batches[job.rank].dy)
+        assert_close(y, expected[mine], tolerance)
+    assert_close(model[2].weight.grad.full_tensor(), single[2].weight.grad, tolerance)
+    assert model[2].running_var.dtype == torch.float32
+    assert_close(model[2].running_var, single[2].running_var, tolerance)
+    assert_close(model.eval()(batches[job.rank].x), single.eval()(joined)[mine], tolerance)
+
+
+@pytest.mark.sweep("transport")
+def test_uneven_inputs_under_join_stop_every_rank(job):
+    model = job.api.convert(Block(), scope="global")
+    replica, steps = nn.parallel.DistributedDataParallel(model), 0
+    with pytest.raises(RuntimeError, match="exhausted"), replica.join(throw_on_early_termination=True):
+        for _ in range(2 + job.rank):
+            replica(torch.randn(2, 3, 4, 4)).square().sum().backward()
+            steps += 1
+    assert steps == 2
+
+
+def test_statistics_are_per_micro_batch_under_gradient_accumulation(job):
+    layer = randomise(job.layer())
+    replica = nn.parallel.DistributedDataParallel(layer)
+    with replica.no_sync():
+        for seed in range(2):
+            check_step(job, layer, unequal_batches(job, seed=seed), call=replica)

@@ -1,0 +1,166 @@
+"""Set-up, transports and the user's own groups, under torch.distributed."""
+
+import copy
+import os
+import pickle
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from syncbn_adapters import _group, _node
+from syncbn_core import SyncError
+from syncbn_core.message import message_length
+from tests.rig.oracle import check_step, randomise, unequal_batches
+
+pytestmark = pytest.mark.layout("2+2")
+
+
+def transport_of(layer):
+    return layer._syncbn.group(torch.device("cpu")).transport
+
+
+def runtime_gathers():
+    return mock.patch.object(dist, "all_gather_single", wraps=dist.all_gather_single)
+
+
+@pytest.mark.sweep("transport")
+def test_the_users_own_group(job):
+    groups = [dist.new_group([0, 1, 3]), dist.new_group([2])]
+    mine, members = (groups[1], [2]) if job.rank == 2 else (groups[0], [0, 1, 3])
+    layer = randomise(job.layer(process_group=mine))
+    assert layer.process_group is mine
+    if job.rank != 2:  # the rank outside takes no part, not even in set-up
+        for twin in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+            check_step(job, twin, unequal_batches(job), members)
+    foreign = pickle.loads(job.share(pickle.dumps(layer))[0])
+    if job.rank == 2:
+        with pytest.raises(ValueError, match="not in the process_group"):
+            job.layer(process_group=groups[0])
+        with pytest.raises(ValueError, match="group of ranks 0, 1, 3, but this is rank 2"):
+            foreign(torch.randn(2, 3))
+    layer.process_group = None
+    check_step(job, layer, unequal_batches(job))
+
+
+def test_a_device_mesh(job):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "within"))
+    for name, group, transport in [
+        ("across", job.everyone[job.rank % 2 :: 2], "torch_distributed"),
+        ("within", job.my_node, "shared memory"),
+    ]:
+        layer = job.layer(process_group=mesh[name])
+        check_step(job, layer, unequal_batches(job), group)
+        assert transport_of(layer) == transport
+    with pytest.raises(ValueError, match="2 dimensions"):
+        job.layer(process_group=mesh)
+
+
+def test_after_set_up_node_scope_uses_no_runtime_and_global_scope_does(job):
+    for scope, group, expected in [("node", job.my_node, 0), ("global", job.everyone, 2)]:
+        check_step(job, job.layer(scope=scope), unequal_batches(job), group)
+        with runtime_gathers() as gather, mock.patch.object(dist, "new_group") as new_group:
+            check_step(job, job.layer(scope=scope), unequal_batches(job), group)
+        assert gather.call_count == expected and not new_group.called
+
+
+def test_on_the_runtime_too_nodes_need_not_keep_in_step(job):
+    job.set(SYNCBN_TRANSPORT="runtime")
+    layer = job.layer(scope="node")
+    for seed in range(1 + 3 * job.nodes[job.rank]):
+        check_step(job, layer, unequal_batches(job, seed=seed), job.my_node)
+    assert transport_of(layer) == "torch_distributed"
+
+
+@pytest.mark.parametrize(("broken", "rank"), [("SharedMemory", 1), ("create_segment", 0)])
+def test_one_rank_without_shared_memory_takes_its_group_to_the_runtime(job, broken, rank):
+    job.set(SYNCBN_NODE=f"{broken} {job.nodes[job.rank]}")
+    layer = job.layer(scope="node")
+    with warnings.catch_warnings(record=True) as caught, pytest.MonkeyPatch.context() as patch:
+        warnings.simplefilter("always")
+        if job.rank == rank:
+            patch.setattr(_node, broken, mock.Mock(side_effect=OSError(28, "No space left on device")))
+        check_step(job, layer, unequal_batches(job), job.my_node)
+    assert transport_of(layer) == ("torch_distributed" if job.rank < 2 else "shared memory")
+    said = [str(warning.message) for warning in caught]
+    assert [f"rank {rank} cannot use shared memory" in text for text in said] == [True] * (job.rank == 0)
+
+
+def test_the_segment_has_no_name_once_all_have_attached(job):
+    job.set(SYNCBN_NODE="one node")
+    with mock.patch.object(_node, "SharedMemory", wraps=_node.SharedMemory) as attach:
+        check_step(job, job.layer(), unequal_batches(job))
+    assert not os.path.exists(f"/dev/shm/{attach.call_args.args[0]}")
+
+
+@pytest.mark.parametrize(("has_allreduce", "traffic"), [(True, [6]), (False, [6, message_length(3)])])
+def test_a_large_group_reduces_in_backward(job, has_allreduce, traffic):
+    job.set(SYNCBN_NODE=f"{has_allreduce} {job.rank}")
+    refusal = None if has_allreduce else RuntimeError("Backend does not support allreduce")
+    with (
+        mock.patch.object(_group, "ALLREDUCE_ABOVE", 3),
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce, side_effect=refusal) as all_reduce,
+        job.traffic() as sent,
+    ):
+        check_step(job, randomise(job.layer()), unequal_batches(job))
+        assert all_reduce.call_count == 1 and sent == [message_length(3), *traffic]
+        check_step(job, job.layer(scope=2), unequal_batches(job), job.my_node)
+        assert all_reduce.call_count == 1
+
+
+def test_an_error_of_the_runtime_gains_the_layers_name_and_keeps_its_type(job):
+    layer = job.layer(name="bn")
+    check_step(job, layer, unequal_batches(job))
+    with (
+        mock.patch.object(dist, "all_gather_single", side_effect=dist.DistBackendError("link down")),
+        pytest.raises(dist.DistBackendError, match=rf"in layer 'bn' \(forward\) on rank {job.rank}: link down"),
+    ):
+        layer(torch.randn(2, 3))
+
+
+@pytest.mark.layout("2")
+def test_different_widths_on_shared_memory(job):
+    width = (3, 100_000)[job.rank]
+    with pytest.raises(SyncError, match=r"'bn3' \(forward\) with 3 channels on rank 0 met layer 'bn100000'"):
+        job.layer(width, name=f"bn{width}")(torch.randn(2, width))
+    check_step(job, job.layer(), unequal_batches(job))
+
+
+class Normalising(torch.utils.data.Dataset):
+    def __init__(self, layer):
+        self.layer = layer
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.layer(torch.randn(2, 3)).detach()
+
+
+@pytest.mark.layout("2")
+def test_forked_data_loader_workers_do_no_harm(job):
+    layer = job.layer()
+    check_step(job, layer, unequal_batches(job))
+    loader = torch.utils.data.DataLoader(Normalising(layer), num_workers=1, multiprocessing_context="fork")
+    with pytest.raises(SyncError, match="forked process"):
+        list(loader)
+    layer.eval()
+    assert len(list(loader)) == 2
+    check_step(job, layer.train(), unequal_batches(job))
+
+
+@pytest.mark.disposable
+def test_a_restarted_job_is_set_up_afresh_and_warns_once_of_an_unchosen_scope(job):
+    layer = job.layer(scope=None)
+    for attempt in range(2):
+        dist.destroy_process_group()
+        store = f"file://{os.getcwd()}/store{attempt}"
+        dist.init_process_group("gloo", init_method=store, rank=job.rank, world_size=job.size)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for twin in (layer, copy.deepcopy(layer)):
+                check_step(job, twin, unequal_batches(job), job.my_node)
+        assert job.share(sum("(node scope)" in str(warning.message) for warning in caught)) == [1, 0, 0, 0]

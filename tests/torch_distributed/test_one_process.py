@@ -1,0 +1,176 @@
+"""The layer with no runtime: promises 8 and 9, and bad input."""
+
+import pickle
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from syncbn_adapters import _native, torch_distributed
+from syncbn_adapters._torch import kernels
+from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather, convert, merge_running_stats, revert
+from syncbn_core import SyncError
+from tests.rig.oracle import assert_close, assert_unchanged, check_step, make_batch, randomise, snapshot
+
+ALONE = types.SimpleNamespace(rank=0, everyone=[0], device="cpu", share=lambda value: [value])
+
+
+def test_the_public_names():
+    names = ["SyncBatchNorm", "allgather", "convert", "merge_running_stats", "revert", "unsynced"]
+    assert torch_distributed.__all__ == names
+
+
+@pytest.mark.parametrize("kernel_set", ["native", "aten", "portable"])
+def test_a_group_of_one(monkeypatch, kernel_set):
+    monkeypatch.setenv("SYNCBN_KERNELS", kernel_set)
+    layer, batch = randomise(SyncBatchNorm(3, scope=4)), make_batch(0, (4, 3, 5))
+    y, _ = check_step(ALONE, layer, [batch])
+    assert y.grad_fn.step.kernels.name == kernel_set
+    stock = nn.BatchNorm1d(3)
+    stock.load_state_dict(layer.state_dict())
+    assert_close(layer.eval()(batch.x), stock.eval()(batch.x), 2e-5)
+    assert torch.equal(allgather(batch.x, scope="global"), batch.x[None])
+    merge_running_stats(layer)
+    assert_unchanged(layer, snapshot(stock))
+
+
+def test_several_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for layout in (torch.contiguous_format, torch.channels_last):
+            batch = make_batch(0, (4, 20, 64, 65), residual=True)
+            layer = randomise(SyncBatchNorm(20, activation="relu"))
+            check_step(ALONE, layer, [batch], relu=True, arrange=lambda x, f=layout: x.contiguous(memory_format=f))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_the_state_dict_is_that_of_batch_norm_both_ways():
+    stock, ours = randomise(nn.BatchNorm2d(3)), SyncBatchNorm(3, activation="relu", name="bn")
+    ours.load_state_dict(stock.state_dict())
+    assert_unchanged(ours, snapshot(stock))
+    assert ours.state_dict()._metadata == stock.state_dict()._metadata
+
+
+def test_an_eval_pass_survives_a_training_pass_before_its_backward():
+    layer, x = SyncBatchNorm(3), torch.randn(4, 3, requires_grad=True)
+    y = layer.eval()(x)
+    (y + layer.train()(x).relu_()).sum().backward()
+    assert x.grad.isfinite().all()
+
+
+def test_meta_tensors_pass_through():
+    with torch.device("meta"):
+        layer = SyncBatchNorm(3)
+        assert layer(torch.empty(2, 3, 4)).shape == (2, 3, 4)
+    layer.to_empty(device="cpu").reset_parameters()
+    check_step(ALONE, layer, [make_batch(0, (4, 3))])
+
+
+def test_without_the_extension_it_says_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(_native, "extension", None)
+    kernels._say_what_is_missing.cache_clear()
+    with pytest.warns(UserWarning, match="slower CPU kernels"):
+        y, _ = check_step(ALONE, SyncBatchNorm(3), [make_batch(0, (4, 3))])
+    assert y.grad_fn.step.kernels.name == "aten"
+    monkeypatch.setenv("SYNCBN_KERNELS", "native")
+    with pytest.raises(ValueError, match="SYNCBN_KERNELS=native cannot be met"):
+        SyncBatchNorm(3)
+
+
+@pytest.mark.parametrize(
+    ("variables", "remedy"),
+    [
+        ({"RANK": "0", "WORLD_SIZE": "2"}, r"torchrun started 2 ranks.*Call torch\.distributed\.init_process_group"),
+        ({"HOROVOD_SIZE": "4"}, r"horovodrun started 4 ranks.*Import from syncbn_adapters\.horovod"),
+        ({"BYTEPS_LOCAL_SIZE": "2", "DMLC_NUM_WORKER": "3"}, r"bpslaunch started 6 ranks.*syncbn_adapters\.byteps"),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, "mpirun started 2 ranks"),
+        ({"SLURM_STEP_NUM_TASKS": "8"}, "srun started 8 ranks"),
+    ],
+)
+def test_several_ranks_without_a_runtime_may_not_train(monkeypatch, variables, remedy):
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
+    layer, x = SyncBatchNorm(3, name="bn"), torch.randn(4, 3)
+    before = snapshot(layer)
+    with pytest.raises(SyncError, match=f"layer 'bn' would not be synchronised: {remedy}"):
+        layer(x)
+    assert_unchanged(layer, before)
+    layer.eval()(x)
+    monkeypatch.setenv("BYTEPS_SKIP_SYNC_BN", "1")
+    check_step(ALONE, SyncBatchNorm(3), [make_batch(0, (4, 3))])
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("x", "extras", "error", "words"),
+    [
+        (torch.ones(3), {}, ValueError, r"got 1D input of shape \(3,\); add the batch axis"),
+        (torch.ones(2, 5, 3), {}, ValueError, "has 5 on axis 1; move the channels"),
+        (torch.ones(2, 3, dtype=torch.uint8), {}, TypeError, "got torch.uint8 input; cast it"),
+        (torch.ones(2, 3, dtype=torch.cfloat), {}, TypeError, "got torch.complex64 input"),
+        (torch.ones(2, 3).to_sparse(), {}, TypeError, "to_dense"),
+        (torch.ones(2, 3).numpy(), {}, TypeError, "not a tensor"),
+        (torch.ones(2, 3, device="meta"), {}, ValueError, "on meta, where its input is"),
+        (torch.ones(2, 3, 4), {"mask": torch.ones(2, 4)}, TypeError, "mask must be a boolean"),
+        (torch.ones(2, 3, 4), {"mask": torch.ones(2, 1, 4) > 0}, ValueError, r"channel axis, \(2, 4\)"),
+        (torch.ones(2, 3), {"mask": [True, False]}, TypeError, "got a list for mask="),
+        (torch.ones(2, 3), {"residual": torch.ones(3)}, ValueError, r"residual of shape \(3,\)"),
+    ],
+)
+def test_bad_input(x, extras, error, words, training):
+    layer = SyncBatchNorm(3).train(training)
+    before = snapshot(layer)
+    with pytest.raises(error, match=words):
+        layer(x, **extras)
+    assert_unchanged(layer, before)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"num_features": 0}, ValueError, "num_features=0"),
+        ({"num_features": 2.5}, TypeError, "num_features=2.5"),
+        ({"eps": -1}, ValueError, "eps=-1"),
+        ({"momentum": "0.1"}, TypeError, "momentum='0.1'"),
+        ({"scope": "local"}, ValueError, "unknown scope 'local'"),
+        ({"activation": "gelu"}, ValueError, "unknown activation 'gelu'"),
+        ({"name": 3}, TypeError, "name=3"),
+        ({"process_group": [0, 1]}, TypeError, r"process_group=\[0, 1\]"),
+        ({"process_group": object(), "scope": 2}, ValueError, "only one of them"),
+    ],
+)
+def test_bad_arguments(arguments, error, words):
+    with pytest.raises(error, match=words):
+        SyncBatchNorm(**{"num_features": 3, **arguments})
+
+
+def test_a_misspelt_flag_stops_the_first_layer(monkeypatch):
+    monkeypatch.setenv("BYTEPS_SYNC_BN_GLOBAL", "ture")
+    for build in (lambda: SyncBatchNorm(3), lambda: convert(nn.BatchNorm1d(3))):
+        with pytest.raises(ValueError, match="BYTEPS_SYNC_BN_GLOBAL='ture'"):
+            build()
+
+
+def test_a_model_pickled_in_format_1_still_opens():
+    """The file is kept as it was written. A new format adds a file of its own, and a migration."""
+    stored = torch.load(Path(__file__).with_name("format_1.pt"), weights_only=False)
+    model = stored["model"]
+    assert "scope=2, name='fused', activation='relu'" in repr(model[2]) and "scope='global'" in repr(model[0])
+    assert_close(model(stored["input"]), stored["output"], 2e-5)
+    assert [type(layer).__name__ for layer in revert(model)] == [
+        "BatchNorm2d",
+        "SyncBatchNorm",
+        "BatchNorm",
+        "BatchNorm",
+    ]
+
+
+def test_a_pickle_from_a_newer_format_says_so():
+    state = SyncBatchNorm(3).__getstate__()
+    state["_syncbn"]["format"] += 1
+    with pytest.raises(ValueError, match="upgrade syncbn"):
+        pickle.loads(pickle.dumps(SyncBatchNorm(3))).__setstate__(state)
