@@ -75,7 +75,7 @@ def stack_fields(parts: Sequence[Sequence[Array]]) -> list[Array]:
     return [xp.stack(field) for field in zip(*parts)]
 
 
-def inverse_std(variance: Array, eps: float) -> Array:
+def inverse_std(variance: Array, eps: float | Array) -> Array:
     return 1 / namespace(variance).sqrt(variance + eps)
 
 

@@ -109,9 +109,13 @@ class Group:
         """Whether this accelerator's tensors can be gathered without passing through the host."""
         return self.collective is not None and self.collective.carries(tensor, lambda: self.wait(call))
 
+    @property
+    def is_large(self) -> bool:
+        return len(self.ranks) > ALLREDUCE_ABOVE
+
     def allreduce(self, call: Call, vector: Array) -> Array | None:
         """The group's sum of a vector without a header; None where an allgather serves better, or is all there is."""
-        if len(self.ranks) <= ALLREDUCE_ABOVE or self.collective is None or self.settings.debug:
+        if not self.is_large or self.collective is None or self.settings.debug:
             return None
         on_runtime = self.shared_memory is None if isinstance(vector, np.ndarray) else self.carries(call, vector)
         return self.send(self.collective.allreduce, call, vector) if on_runtime else None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .device import message_dtype
+from .kernels.base import working_dtype
 from .kernels.layout import is_channels_last
 from .records import Running, Statistics
 from .site import Site
@@ -60,7 +60,7 @@ def _statistics(
 
 
 def _statistics_dtype(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.is_cpu else message_dtype(x)
+    return torch.float64 if x.is_cpu else working_dtype(x)
 
 
 def _resume(x: Tensor, mask: Tensor | None, packed: Tensor, receipt: Tensor, relu: bool) -> tuple[Step, Statistics]:

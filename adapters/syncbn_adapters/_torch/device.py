@@ -15,11 +15,11 @@ from torch import Tensor
 from syncbn_core import GradientSums, Moments, merge_moments, reduce_gradient_sums, update_running_stats
 from syncbn_core.arrays import cast
 from syncbn_core.backward import GradientFactors, gradient_factors
-from syncbn_core.message import CHECKED_WORDS, VECTORS, read_gradient_sums, read_moments
+from syncbn_core.message import CHECKED_WORDS, HEADER_WORDS, VECTORS, read_gradient_sums, read_moments
 from syncbn_core.moments import inverse_std, is_usable
 
 from .._group import Call, Group
-from .late_check import LateCheck
+from .cuda.late_check import LateCheck
 from .records import Running, Statistics
 
 
@@ -52,15 +52,22 @@ def header_on_device(call: Call, device: torch.device, dtype: torch.dtype) -> Te
 
 def exchange(group: Group, call: Call, message: Tensor) -> Tensor:
     """Every rank's message, as rows on the device."""
+    rows, pinned = start_exchange(group, call, message)
+    if pinned is not None:
+        pinned.copy_(rows[:, :HEADER_WORDS], non_blocking=True)
+    return rows
+
+
+def start_exchange(group: Group, call: Call, message: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The rows and, if they are to be checked late, the pinned memory that is waiting for their headers."""
     if group.collective is not None and group.carries(call, message):
         if group.settings.debug:
             group.compare_headers(call)
         if not message.is_cuda or torch.cuda.is_current_stream_capturing():
-            rows: Tensor = group.send(group.collective.allgather_on_device, call, message)
-            return rows
+            return group.send(group.collective.allgather_on_device, call, message), None
         return LateCheck.of(group).exchange(call, message)
     gathered = group.exchange(call, message.cpu().numpy().astype(np.float64))
-    return torch.from_numpy(gathered).to(message.dtype).to(message.device)
+    return torch.from_numpy(gathered).to(message.dtype).to(message.device), None
 
 
 def _message(call: Call, count: Tensor | int, first: Tensor, second: Tensor) -> Tensor:

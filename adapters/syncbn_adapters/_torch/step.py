@@ -11,6 +11,7 @@ from syncbn_core.message import Direction
 
 from .._group import Call
 from . import device, host
+from .cuda import fused
 from .kernels import select_kernels
 from .records import Running, Statistics
 from .site import Site
@@ -29,8 +30,9 @@ class Step:
         self.relu = relu
         self.synced = synced
         self.group = site.group(x.device) if synced else site.solo
-        self.kernels = select_kernels(site.request.settings.kernels, x, mask)
-        self.side = host if x.is_cpu else device
+        choice = site.request.settings.kernels
+        self.kernels = select_kernels(choice, x, mask)
+        self.side = host if x.is_cpu else fused if x.is_cuda and choice != "portable" else device
 
     def call(self, direction: Direction, needs_grad: bool, width: int) -> Call | None:
         """None in a group of one, which sends nothing."""

@@ -21,7 +21,7 @@ from syncbn_core.arrays import Array
 from syncbn_core.collective import Wait, log
 from syncbn_core.message import HEADER_WORDS
 
-from .._group import Call, Group
+from ..._group import Call, Group
 
 _NOT_YET = -123456.789  # no header word, and too odd to be anyone else's data
 _SLOTS_AT_ONCE = 32
@@ -52,7 +52,8 @@ class LateCheck:
         # Kept for good: the device may write to a slot long after a failed call gave up on it.
         self._blocks: list[Tensor] = []
 
-    def exchange(self, call: Call, message: Tensor) -> Tensor:
+    def exchange(self, call: Call, message: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows, and the pinned memory to which the caller must have the device copy their headers."""
         group = self._group()
         assert group is not None and group.collective is not None
         with self._lock:
@@ -65,8 +66,7 @@ class LateCheck:
             with self._lock:
                 self._pending.clear()
             raise
-        slot.pinned.copy_(rows[:, :HEADER_WORDS], non_blocking=True)
-        return rows
+        return rows, slot.pinned
 
     def _take_slot(self, ranks: int) -> _Slot:
         if not self._free:

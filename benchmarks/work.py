@@ -1,0 +1,102 @@
+"""What is timed: stacks of norm layers, and ResNet-50."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Shape = tuple[int, ...]
+MakeNorm = Callable[[int], nn.Module]
+Run = Callable[[], object]
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int, norm: MakeNorm) -> None:
+        super().__init__()
+
+        def unit(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
+            return [nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), norm(outputs)]
+
+        self.main = nn.Sequential(
+            *unit(inputs, width, 1),
+            nn.ReLU(True),
+            *unit(width, width, 3, stride),
+            nn.ReLU(True),
+            *unit(width, 4 * width, 1),
+        )
+        self.shortcut = nn.Sequential(*(unit(inputs, 4 * width, 1, stride) if inputs != 4 * width else []))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu_(self.main(x) + self.shortcut(x))
+
+
+def resnet50(norm: MakeNorm) -> nn.Module:
+    layers = [nn.Conv2d(3, 64, 7, 2, 3, bias=False), norm(64), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
+    inputs = 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            layers.append(Bottleneck(inputs, width, 2 if block == 0 and width > 64 else 1, norm))
+            inputs = 4 * width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
+
+
+def resnet50_shapes(images: int = 2) -> list[Shape]:
+    """The input of each of its 53 norm layers at 224 px."""
+    shapes: list[Shape] = []
+
+    def recorder(width: int) -> nn.Module:
+        layer = nn.Identity()
+        layer.register_forward_pre_hook(lambda _, inputs: shapes.append((images, *inputs[0].shape[1:])))
+        return layer
+
+    with torch.no_grad():
+        resnet50(recorder)(torch.zeros(1, 3, 224, 224))
+    return shapes
+
+
+class Activations:
+    """Inputs and upstream gradients for a stack of layers, shared by all contenders."""
+
+    def __init__(
+        self, shapes: Sequence[Shape], channels_last: bool = False, residual: bool = False, **like: Any
+    ) -> None:
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+
+        def draw() -> list[Tensor]:
+            return [torch.randn(shape, **like).contiguous(memory_format=layout) for shape in shapes]
+
+        self.inputs = [x.requires_grad_() for x in draw()]
+        self.upstream = draw()
+        self.residuals = [x.requires_grad_() for x in draw()] if residual else []
+
+
+def stack(data: Activations, norm: MakeNorm, call: Callable[..., Tensor] | None = None) -> Run:
+    """All forward passes, then one backward pass through all of them, as in a network."""
+    layers = [norm(x.shape[1]) for x in data.inputs]
+    leaves = [*data.inputs, *data.residuals, *(parameter for layer in layers for parameter in layer.parameters())]
+
+    def run() -> object:
+        if call is None:
+            outputs = [layer(x) for layer, x in zip(layers, data.inputs)]
+        else:
+            outputs = list(map(call, layers, data.inputs, data.residuals))
+        return torch.autograd.grad(outputs, leaves, data.upstream)
+
+    return run
+
+
+def training_step(norm: MakeNorm, images: int = 2, device: str = "cpu") -> Run:
+    """Forward, backward and SGD. Gradients are not averaged, since that costs every contender the same."""
+    model = resnet50(norm).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    x, labels = torch.randn(images, 3, 224, 224, device=device), torch.randint(1000, (images,), device=device)
+
+    def run() -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+
+    return run

@@ -1,0 +1,159 @@
+"""What only a GPU can show: no stall of the host, few launches, late reports, NCCL and CUDA graphs."""
+
+import contextlib
+import itertools
+import logging
+import queue
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks.nccl_of_one import layer_over_nccl
+from syncbn_adapters import _group
+from syncbn_adapters._torch.cuda import fused, nvrtc
+from syncbn_core import SyncError, collective
+from syncbn_core.message import Direction
+from tests.rig.oracle import (
+    AT_LARGE_MEAN,
+    assert_close,
+    assert_unchanged,
+    check_step,
+    make_batch,
+    randomise,
+    snapshot,
+    unequal_batches,
+)
+
+
+@contextlib.contextmanager
+def no_host_stall():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def logged():
+    messages, handler = queue.Queue(), logging.Handler()
+    handler.emit = lambda record: messages.put(record.getMessage())
+    with mock.patch.object(collective.log, "handlers", [handler]):
+        yield messages
+
+
+def test_the_kernels_compile(job):
+    assert nvrtc.launcher(0) is not None
+
+
+@pytest.mark.parametrize("width", [513, 2048])
+def test_wide_and_large_layers(job, width):
+    for layout in (torch.contiguous_format, torch.channels_last):
+        batches = unequal_batches(job, (width, 28, 28), mean=1e4)
+        layer = randomise(job.layer(width, momentum=None))
+        check_step(
+            job, layer, batches, tolerance=AT_LARGE_MEAN, arrange=lambda x, f=layout: x.contiguous(memory_format=f)
+        )
+
+
+def test_without_nvrtc(job):
+    with mock.patch.object(fused, "launcher", lambda device: None):
+        check_step(job, randomise(job.layer()), unequal_batches(job))
+
+
+@pytest.mark.sweep("kernels")
+def test_a_large_group_reduces_in_backward(job):
+    with mock.patch.object(_group, "ALLREDUCE_ABOVE", 1), job.traffic() as sent:
+        check_step(job, randomise(job.layer()), unequal_batches(job))
+    assert sent[1] == 6
+
+
+def test_a_side_stream(job):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        check_step(job, randomise(job.layer()), unequal_batches(job))
+
+
+@pytest.mark.sweep("kernels")
+def test_the_host_never_waits_for_the_device(job):
+    """Over NCCL, since Gloo waits by its nature. Only the set-up may read the device."""
+    with layer_over_nccl() as make_layer:
+        make_layer(3)(torch.ones(2, 3, device="cuda"))
+        for dtype, size, masked, momentum in itertools.product(
+            [torch.float32, torch.float16], [0, 4], [False, True], [0.1, None]
+        ):
+            batch = make_batch(0, (size, 3, 5), dtype, masked=masked, residual=True)
+            x, dy, mask, residual = (None if part is None else part.cuda() for part in batch)
+            layer = make_layer(3, momentum=momentum, activation="relu")
+            with no_host_stall(), job.traffic() as sent:
+                layer(x.requires_grad_(), mask=mask, residual=residual).backward(dy)
+                layer.eval()(x, mask=mask)
+            assert len(sent) == 2
+
+
+def test_the_launches_of_a_step_are_few(job):
+    layer, x = job.layer(scope=1), torch.randn(4, 3, 8, 8, device="cuda", requires_grad=True)
+    torch.autograd.grad(layer(x), [x, *layer.parameters()], x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.autograd.grad(layer(x), [x, *layer.parameters()], x)
+        torch.cuda.synchronize()
+    launches = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert 8 <= len(launches) <= 11, launches
+
+
+@pytest.mark.sweep("kernels")
+def test_a_cuda_graph_replays_a_step_with_its_collectives(job):
+    with layer_over_nccl() as make_layer:
+        layer, oracle = make_layer(3, momentum=None), torch.nn.BatchNorm1d(3, momentum=None).double()
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        with torch.cuda.stream(stream):
+            x, dy = (part.cuda() for part in make_batch(0, (4, 3, 5))[:2])
+            torch.autograd.grad(layer(x.requires_grad_()), x, dy)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            y = layer(x)
+            (dx,) = torch.autograd.grad(y, x, dy)
+        layer.reset_running_stats()
+        for seed in (1, 2):
+            fresh = make_batch(0, (4, 3, 5), seed=seed).x
+            x.detach().copy_(fresh)
+            graph.replay()
+            expected = oracle(joined := fresh.double().requires_grad_())
+            assert_close(y, expected, 2e-5)
+            assert_close(dx, torch.autograd.grad(expected, joined, dy.double().cpu())[0], 2e-5)
+            assert_close(layer.running_var, oracle.running_var, 2e-5)
+        del graph  # NCCL will not shut down while a graph holds its work
+
+
+@pytest.mark.sweep("kernels")
+def test_ranks_out_of_step_get_nan_then_an_error(job):
+    job.set(SYNCBN_TIMEOUT="1001")  # a group of its own, since the fault ends it
+    layer, x = job.layer(name=f"bn{job.rank}"), torch.randn(2, 3, device="cuda")
+    before = snapshot(layer)
+    with logged() as messages:
+        assert layer(x).isnan().all()
+        assert "layer 'bn0' (forward) on rank 0 met layer 'bn1'" in messages.get(timeout=30)
+    with pytest.raises(SyncError, match=r"'bn0' .* met layer 'bn1'"):
+        layer(x)
+    assert_unchanged(layer, before)
+
+
+def test_a_late_rank_is_logged_from_the_background(job):
+    layer = job.layer(name="bn")
+    check_step(job, layer, unequal_batches(job))
+    if job.rank == 1:
+        job.share()
+        check_step(job, layer, unequal_batches(job))
+        return
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: (messages.append(record.getMessage()), len(messages) == 1 and job.share())
+    with mock.patch.object(collective, "REPORT_EVERY", 0.2), mock.patch.object(collective.log, "handlers", [handler]):
+        check_step(job, layer, unequal_batches(job))
+    assert "in layer 'bn' (forward)" in messages[0]
+
+
+def test_host_vectors_cross_a_backend_that_takes_only_cuda_tensors(job):
+    with layer_over_nccl() as make_layer:
+        group = make_layer(3)._syncbn.group(torch.device("cuda", 0))
+        for values in (torch.randn(5).double().numpy(), torch.arange(7, dtype=torch.uint8).numpy()):
+            call = group.single_call("test", Direction.ALLGATHER, 0)
+            assert group.gather(call, values).tolist() == [values.tolist()]
