@@ -166,15 +166,21 @@ class BytePS(Runtime):
 
     def __init__(self) -> None:
         self._world: _World | None = None
+        self._stopped = False  # BytePS itself goes on reporting its last rank and size
         for function_name in ("byteps_shutdown", "byteps_suspend"):
-            call_before(bps._basics.C_LIB_CTYPES, function_name, self._forget)
+            call_before(bps._basics.C_LIB_CTYPES, function_name, self._stop)
+        for function_name in ("byteps_init", "byteps_lazy_init", "byteps_resume"):
+            call_before(bps._basics.C_LIB_CTYPES, function_name, self._start)
 
-    def _forget(self) -> None:
+    def _stop(self) -> None:
         leave(self._world)
-        self._world = None
+        self._world, self._stopped = None, True
+
+    def _start(self) -> None:
+        self._stopped = False
 
     def world(self) -> _World | None:
-        # Before init() the size is 1. A job of one rank needs no world either.
-        if self._world is None and bps.size() > 1:
+        # Before the first init() the size is 1. A job of one rank needs no world either.
+        if self._world is None and not self._stopped and bps.size() > 1:
             self._world = _World()
         return self._world

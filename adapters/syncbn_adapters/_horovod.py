@@ -46,8 +46,12 @@ def _members(process_set: Any) -> Ranks:
 
 
 def _registered_sets() -> dict[Ranks, Any]:
+    try:
+        ranks_by_id = hvd._basics._get_process_set_ids_and_ranks()
+    except (ValueError, RuntimeError) as error:  # how this call says that a peer's failure has stopped Horovod
+        raise hvd.HorovodInternalError(f"Horovod has been shut down, as when a rank fails ({error})") from error
     found = {}
-    for number, ranks in hvd._basics._get_process_set_ids_and_ranks().items():
+    for number, ranks in ranks_by_id.items():
         found[tuple(ranks)] = hvd.ProcessSet(ranks)
         found[tuple(ranks)].process_set_id = number
     return found
@@ -75,8 +79,7 @@ class _Channel(Collective):
         self._set = hvd.global_process_set if ranks is None else _registered_set(ranks)
 
     def _current_set(self) -> Any:
-        # Once Horovod has stopped it knows no sets, and the call itself raises the error that the user must see.
-        if self._ranks is not None and _members(self._set) != self._ranks and hvd.is_initialized():
+        if self._ranks is not None and _members(self._set) != self._ranks:
             self._set = _registered_set(self._ranks)
         return self._set
 
