@@ -1,0 +1,53 @@
+"""Whole jobs, from the launcher's command line to a clean exit."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.rig.cluster import ROOT
+from tests.runtimes.launched.job import SYNCBN, module_command, run_command, run_job
+
+
+def runtime_of(driver):
+    return driver.ADAPTER.split(".")[-1]
+
+
+@pytest.mark.parametrize(("flag", "scope"), [("1", "global"), ("0", "node")])
+def test_the_flag_comes_through_the_launcher_and_mistakes_are_named(driver, tmp_path, flag, scope):
+    command = module_command("tests.runtimes.launched.script_job", driver.__name__, "2+2", scope)
+    run_job(driver, "2+2", command, tmp_path, BYTEPS_SYNC_BN_GLOBAL=flag)
+    assert len(list(tmp_path.glob("passed.*"))) == 4
+
+
+def test_the_example_learns(driver, tmp_path):
+    example = [sys.executable, str(ROOT / "examples" / f"{runtime_of(driver)}_train.py")]
+    output = run_job(driver, "1+1", example, tmp_path, BYTEPS_SYNC_BN_GLOBAL="1")
+    assert float(re.search(r"accuracy (\S+)", output)[1]) > 0.9
+
+
+def test_syncbn_check(driver, tmp_path):
+    output = run_job(driver, "2+2", [SYNCBN, "check", "--json"], tmp_path)
+    output = re.sub(r"(?m)^\[\d+\]<stdout>:", "", output)  # horovodrun's prefix
+    report, end = json.JSONDecoder().raw_decode(output, output.index("{"))
+    assert '"ok"' not in output[end:]
+    nodes = driver.nodes("2+2")
+    assert report["ok"] is True and report["runtime"] == runtime_of(driver)
+    assert len(report["nodes"]) == 2
+    assert report["groups"] == [[rank for rank in range(4) if nodes[rank] == node] for node in range(2)]
+    assert report["transport"] == "shared memory" and report["kernels"] == "native"
+
+
+def test_a_missing_runtime_says_how_to_get_it(driver, tmp_path):
+    runtime = runtime_of(driver)
+    script = f"""
+import sys
+sys.modules["{runtime}"] = None
+try:
+    import {driver.ADAPTER}
+except ImportError as error:
+    print(error)
+"""
+    output = run_command([sys.executable, "-c", script], tmp_path)
+    assert f"pip install --no-build-isolation {runtime}" in output and f"docs/{runtime}.md" in output
