@@ -28,6 +28,7 @@ def clean_environment(**variables):
 
 class Cluster:
     def __init__(self, driver, layout):
+        self.driver = driver
         self.layout = layout
         self._folder = Path(tempfile.mkdtemp(prefix="syncbn-test-"))
         self._processes, self._ranks = [], []

@@ -2,6 +2,7 @@
 
 pytest itself is no rank. It starts a cluster with the runtime's launcher, keeps it from test to test, and tells the
 ranks which function to call. `--driver` names the module that knows the runtime: see `torch_driver` for what it holds.
+A test module that needs particular drivers lists them in `DRIVERS` instead.
 """
 
 import importlib
@@ -22,6 +23,7 @@ _CLUSTER = pytest.StashKey()
 class Placement(NamedTuple):
     layout: str
     variables: dict
+    driver: str
 
 
 def pytest_addoption(parser):
@@ -31,16 +33,23 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "job" not in metafunc.fixturenames:
         return
-    driver = importlib.import_module(metafunc.config.option.driver)
+    own = getattr(metafunc.module, "DRIVERS", [])
+    placements = [placed for name in own or [metafunc.config.option.driver] for placed in _place(metafunc, name)]
+    prefixes = {name: [name.rpartition(".")[2].removesuffix("_driver")] for name in own}
+    ids = ["-".join([*prefixes.get(driver, []), layout, *values.values()]) for layout, values, driver in placements]
+    metafunc.parametrize("job", placements, ids=ids)
+
+
+def _place(metafunc, driver_name):
+    driver = importlib.import_module(driver_name)
     layout, sweep = (metafunc.definition.get_closest_marker(name) for name in ("layout", "sweep"))
     sweeps = {**SWEEPS, **getattr(driver, "SWEEPS", {})}
     axes = [sweeps[axis] for axis in sweep.args] if sweep else []
-    placements = [
-        Placement(name, {variable: value for (variable, _), value in zip(axes, values)})
+    return [
+        Placement(name, {variable: value for (variable, _), value in zip(axes, values)}, driver_name)
         for name in (layout.args if layout else driver.LAYOUTS)
         for values in itertools.product(*(values for _, values in axes))
     ]
-    metafunc.parametrize("job", placements, ids=lambda placed: "-".join([placed.layout, *placed.variables.values()]))
 
 
 def _placement(item):
@@ -49,7 +58,7 @@ def _placement(item):
 
 def pytest_collection_modifyitems(items):
     # One cluster runs at a time, so keep its tests together.
-    items.sort(key=lambda item: getattr(_placement(item), "layout", ""))
+    items.sort(key=lambda item: [getattr(_placement(item), field, "") for field in ("driver", "layout")])
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -59,9 +68,9 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     config = pyfuncitem.config
     cluster = config.stash.get(_CLUSTER, None)
-    if cluster is None or cluster.layout != placement.layout:
+    if cluster is None or (cluster.driver, cluster.layout) != (placement.driver, placement.layout):
         _stop(config)
-        cluster = config.stash[_CLUSTER] = Cluster(config.option.driver, placement.layout)
+        cluster = config.stash[_CLUSTER] = Cluster(placement.driver, placement.layout)
     module = ".".join(pyfuncitem.path.relative_to(config.rootpath).with_suffix("").parts)
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames if name != "job"}
     try:
