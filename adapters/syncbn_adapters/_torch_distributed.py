@@ -29,22 +29,22 @@ _Start = Callable[[Tensor, Tensor, Any], Any]
 
 def _start_flat(rows: Tensor, vector: Tensor, group: Any) -> Any:
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    return gather(rows.view(-1), vector, group=group, async_op=True)
+    return gather(rows.view(-1), vector, group=group, async_op=vector.is_cpu)
 
 
 def _start_list(rows: Tensor, vector: Tensor, group: Any) -> Any:
-    return dist.all_gather(list(rows.unbind()), vector, group=group, async_op=True)
+    return dist.all_gather(list(rows.unbind()), vector, group=group, async_op=vector.is_cpu)
 
 
 def _is_refusal(error: Exception) -> bool:
     return isinstance(error, NotImplementedError) or any(words in str(error).lower() for words in _REFUSALS)
 
 
-def _finish(work: Any, wait: Wait, on_host: bool) -> None:
-    """On an accelerator this only orders the streams. On the host it wakes often, for the clock and for Ctrl-C."""
-    if work is None:  # a backend that had finished before it returned
+def _finish(work: Any, wait: Wait) -> None:
+    """Wait for host tensors, waking often for the clock and for Ctrl-C. An accelerator's calls only join its stream."""
+    if work is None:
         return
-    while on_host:
+    while True:
         try:
             work.wait(_SLICE)
             return
@@ -66,7 +66,7 @@ class _Channel(Collective):
     def _gather(self, vector: Tensor, wait: Wait) -> Tensor | None:
         """None if the backend takes no tensor of this device."""
         kind = vector.device.type
-        rows = vector.new_empty((self._size, len(vector)))
+        rows = vector.new_empty((self._size, vector.numel()))
         tried = kind in self._starts
         for start in (self._starts[kind],) if tried else (_start_flat, _start_list):
             if start is None:
@@ -79,7 +79,7 @@ class _Channel(Collective):
                 self._refusal = error
                 continue
             self._starts[kind] = start
-            _finish(work, wait, vector.is_cpu)
+            _finish(work, wait)
             return rows
         self._starts[kind] = None
         return None
@@ -100,6 +100,8 @@ class _Channel(Collective):
     def _accelerator(self) -> torch.device:
         if self._device is not None and self._device.type != "cpu":
             return self._device
+        if hasattr(torch, "accelerator") and torch.accelerator.is_available():  # from torch 2.6, of any kind
+            return torch.accelerator.current_accelerator() or _CPU
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else _CPU
 
     def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
@@ -115,12 +117,12 @@ class _Channel(Collective):
         on_host = not isinstance(vector, Tensor)
         total = torch.from_numpy(vector.copy()) if on_host else vector.clone()
         try:
-            work = dist.all_reduce(total, group=self._group, async_op=True)
+            work = dist.all_reduce(total, group=self._group, async_op=on_host)
         except RuntimeError as error:
             if _is_refusal(error):
                 return None
             raise
-        _finish(work, wait, on_host)
+        _finish(work, wait)
         return total.numpy() if on_host else total
 
 
