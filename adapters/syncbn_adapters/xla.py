@@ -1,0 +1,20 @@
+"""Synchronised batch norm over PyTorch/XLA's collectives, inside the lazy graph."""
+
+from ._torch import layer
+from ._torch.api import Api
+from ._torch.convert import revert
+from ._torch.unsynced import unsynced
+from ._xla import Xla
+
+__all__ = ["SyncBatchNorm", "allgather", "convert", "merge_running_stats", "revert", "unsynced"]
+
+
+class SyncBatchNorm(layer.SyncBatchNorm):
+    __doc__ = layer.SyncBatchNorm.__doc__
+    _runtime = Xla()
+
+
+_api = Api(SyncBatchNorm)
+allgather = _api.allgather
+convert = _api.convert
+merge_running_stats = _api.merge_running_stats
