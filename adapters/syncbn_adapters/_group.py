@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -33,6 +34,11 @@ class Call:
         self.words = header.encode()
         self.agreed = self.words.tobytes() * group_size  # the gathered headers when all is well
         self.on_device: dict[Any, Any] = {}  # a framework's copies of `words`
+
+
+@functools.lru_cache(maxsize=256)
+def _single_call(name: str, direction: Direction, width: int, group_size: int) -> Call:
+    return Call(Header.of(Identity(name), direction, False, width, 0), group_size)
 
 
 class Group:
@@ -81,7 +87,7 @@ class Group:
 
     def single_call(self, name: str, direction: Direction, width: int) -> Call:
         """For a message that belongs to no layer's training, and so takes no place in the order of first use."""
-        return Call(Header.of(Identity(name), direction, False, width, 0), len(self.ranks))
+        return _single_call(name, direction, width, len(self.ranks))
 
     def exchange(self, call: Call, message: Array) -> Array:
         """Gather a NumPy message, which starts with `call.words`, and check the headers."""

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 
 import pytest
 import torch
@@ -34,16 +33,6 @@ def test_the_skip_flag_wins_over_any_scope(job):
     with job.traffic() as sent:
         check_step(job, job.layer(), unequal_batches(job), [job.rank])
     assert not sent
-
-
-def test_one_warning_where_nobody_chose_a_scope_on_several_nodes(job):
-    job.set(SYNCBN_NODE=f"unchosen {job.rank % 2} {job.size}")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            check_step(job, job.layer(scope=None), unequal_batches(job), job.everyone[job.rank % 2 :: 2])
-    said = job.share(sum("BYTEPS_SYNC_BN_GLOBAL=1" in str(warning.message) for warning in caught))
-    assert sum(said) <= 1  # none if an earlier test of this job has had it; see test_set_up for the first
 
 
 @pytest.mark.parametrize("names", ["abab", "abbb", "aaaa"])

@@ -37,6 +37,7 @@ def test_subclasses_with_their_own_forward(job, norm, options):
 
 
 def test_layers_compiled_one_by_one_share_a_graph_and_keep_their_names(job):
+    job.set(SYNCBN_DEBUG="1")  # so that a GPU too reports at once
     compile_whole, counter = counting_compiler()
     layers = [randomise(job.layer(name=f"bn{index}"), index) for index in range(10)]
     for layer in layers:

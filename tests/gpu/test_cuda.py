@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.nccl_of_one import layer_over_nccl
 from syncbn_adapters import _group
-from syncbn_adapters._torch.cuda import fused, nvrtc
+from syncbn_adapters._torch.cuda import fused, moments, nvrtc
 from syncbn_core import SyncError, collective
 from syncbn_core.message import Direction
 from tests.rig.oracle import (
@@ -57,8 +57,21 @@ def test_wide_and_large_layers(job, width):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_moments_kernel_on_every_way_of_sharing_out_the_work(dtype):
+    shapes = [(1, 1), (7, 3), (70_001, 5), (3, 130, 31), (3, 5, 32), (5, 3, 513), (9, 2, 70_001), (600, 1025, 3)]
+    for shape, last, mean in itertools.product(shapes, [False, True], [0, 100]):
+        x = (torch.randn(shape, device="cuda") + mean).to(dtype)
+        x[0, 0] = 3000  # the pivot is an outlier
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
+        variance, expected = torch.var_mean(x.double(), [0, *range(2, x.dim())], correction=0)
+        ours = moments.local_moments(x)
+        torch.testing.assert_close(ours.mean, expected, rtol=1e-6, atol=1e-6)
+        torch.testing.assert_close(ours.variance, variance, rtol=2e-6, atol=1e-9)
+
+
 def test_without_nvrtc(job):
-    with mock.patch.object(fused, "launcher", lambda device: None):
+    with mock.patch.object(fused, "launcher", lambda _: None), mock.patch.object(moments, "launcher", lambda _: None):
         check_step(job, randomise(job.layer()), unequal_batches(job))
 
 

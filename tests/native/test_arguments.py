@@ -76,7 +76,7 @@ def test_bad_vectors(name, at):
     for value in [[0.0] * 3, np.zeros(6)[::2], np.zeros(6, np.float32), np.zeros(3, np.int64), np.zeros(3, swapped)]:
         call.refuses(TypeError, "float64", at=at, value=value)
     for length in [0, 2, 4]:
-        call.refuses(ValueError, f"{length} items, but the plan has 3", at=at, value=np.zeros(length))
+        call.refuses(ValueError, f"{length} items, not 3", at=at, value=np.zeros(length))
     call.refuses(ValueError, "misaligned", at=at, value=np.zeros(4).view(np.uint8)[1:25].view(np.float64))
 
 

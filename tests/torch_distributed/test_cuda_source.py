@@ -12,7 +12,7 @@ import torch
 
 from syncbn_adapters._torch import step
 from syncbn_adapters._torch.cuda import fused
-from syncbn_adapters._torch.cuda.source import ARGUMENTS, kernel_source
+from syncbn_adapters._torch.cuda.source import CHANNELS_ARGUMENTS, cuda_source
 from tests.rig.oracle import assert_unchanged, check_step, randomise, snapshot, unequal_batches
 
 ONE_THREAD = """
@@ -27,20 +27,24 @@ ENTRY = """extern "C" void call_{0}(void* a) {{ {0}(*({1}*)a); }}\nstatic_assert
 
 
 def host_launcher():
-    entries = [ENTRY.format(name, name.title().replace("_", ""), layout.size) for name, layout in ARGUMENTS.items()]
+    entries = [
+        ENTRY.format(name, name.title().replace("_", ""), layout.size) for name, layout in CHANNELS_ARGUMENTS.items()
+    ]
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "channels.so"
-        source = "".join([ONE_THREAD, kernel_source(), *entries])
+        source = "".join([ONE_THREAD, cuda_source("channels.cu"), *entries])
         subprocess.run(["c++", "-shared", "-fPIC", "-xc++", "-", "-o", library], input=source.encode(), check=True)
         kernels = ctypes.CDLL(str(library))
-    return mock.Mock(side_effect=lambda name, *fields: getattr(kernels, f"call_{name}")(ARGUMENTS[name].pack(*fields)))
+    return mock.Mock(
+        side_effect=lambda name, _, *fields: getattr(kernels, f"call_{name}")(CHANNELS_ARGUMENTS[name].pack(*fields))
+    )
 
 
 @pytest.mark.layout("2")
 def test_the_traced_kernels_match_the_oracle(job):
     job.set(SYNCBN_KERNELS="aten")
     launch = host_launcher()
-    with mock.patch.object(step, "host", fused), mock.patch.object(fused, "launcher", lambda device: launch):
+    with mock.patch.object(step, "host_fused", fused), mock.patch.object(fused, "launcher", lambda device: launch):
         for dtype, options in [(torch.float64, {"momentum": None}), (torch.float32, {"affine": False})]:
             layer = randomise(job.layer(dtype=dtype, **options))
             for masked in (False, True):

@@ -1,7 +1,9 @@
 """The optional C extension: CPU kernels and the shared-memory exchange. `_extension.pyi` describes its functions.
 
 module.c            the functions that Python sees
-kernel_calls.c      their arguments, checked
+arguments.c         reads and checks what they share
+channel_calls.c     the per-channel work, around the maths that the build traces from syncbn_core
+kernel_calls.c      the passes' arguments, checked
 passes.c            the four passes over the activations, cut into parts and tiles
 threads.c           runs the parts
 pages.c             gets the pages of a fresh output in bulk

@@ -11,6 +11,8 @@ _Plan: TypeAlias = tuple[int, int, int, int, int]
 _Activation: TypeAlias = tuple[int, int]
 # Contiguous, one item a channel.
 _Vector: TypeAlias = NDArray[np.float64]
+# (address, nbytes, itemsize) of a contiguous float32 or float64 vector, or of an int64 counter.
+_Tensor: TypeAlias = tuple[int, int, int]
 
 def moments(plan: _Plan, x: _Activation, mean_out: _Vector, m2_out: _Vector, /) -> None:
     """The mean and the centred sum of squares of each channel."""
@@ -53,6 +55,27 @@ def input_gradient(
     /,
 ) -> None:
     """dx = dy * dy_factor + (x - mean) * centred_factor + offset. `dx_out` may be `dy`."""
+
+def widen(tensor: _Tensor, width: int, out: _Vector, /) -> None: ...
+def pool_moments(
+    rows: NDArray[np.float64],
+    ranks: int,
+    width: int,
+    weight: _Tensor | None,
+    running_mean: _Tensor | None,
+    running_var: _Tensor | None,
+    counter: _Tensor | None,
+    momentum: float | None,
+    eps: float,
+    out: NDArray[np.float64],
+    /,
+) -> float:
+    """Merge forward messages and move the buffers. `out` gets mean, invstd and scale as rows. Returns the count."""
+
+def pool_gradients(
+    rows: NDArray[np.float64], ranks: int, width: int, count: float, invstd: _Vector, out: NDArray[np.float64], /
+) -> None:
+    """Reduce backward messages. `out` gets the factors mean_dy and slope as rows."""
 
 def instruction_set() -> str:
     """The one in use: "avx512", "avx2" or "baseline"."""

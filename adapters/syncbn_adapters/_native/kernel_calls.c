@@ -17,37 +17,16 @@ static const InstructionSet *const instruction_sets[] = {
     NULL,
 };
 static const InstructionSet *active_set;
-static PyObject *dtype_name;
 
-int prepare_kernels(void)
+void prepare_kernels(void)
 {
     const InstructionSet *const *set = instruction_sets;
     while (!(*set)->supported())
         set++;
     active_set = *set;
-    dtype_name = PyUnicode_InternFromString("dtype");
-    return dtype_name ? 0 : -1;
 }
 
 /* ---- Arguments. Each reader returns false with an exception set. ---- */
-
-static bool read_sizes(PyObject *tuple, const char *name, const char *form, size_t *sizes, Py_ssize_t count)
-{
-    if (!PyTuple_Check(tuple) || PyTuple_Size(tuple) != count) {
-        PyErr_Format(PyExc_TypeError, "%s must be a tuple %s, not %R", name, form, tuple);
-        return false;
-    }
-    for (Py_ssize_t i = 0; i < count; i++) {
-        sizes[i] = PyLong_AsSize_t(PyTuple_GetItem(tuple, i));
-        if (sizes[i] == (size_t)-1 && PyErr_Occurred()) {
-            PyObject *kind = PyErr_ExceptionMatches(PyExc_OverflowError) ? PyExc_ValueError : PyExc_TypeError;
-            PyErr_Clear();
-            PyErr_Format(kind, "%s must be %s as unsigned machine integers, not %R", name, form, tuple);
-            return false;
-        }
-    }
-    return true;
-}
 
 /* An empty axis counts as 1, so that no partial product overflows either. */
 static bool fits_in_memory(const Plan *plan)
@@ -106,79 +85,6 @@ static bool read_input(PyObject *object, const char *name, const Plan *plan, con
     return valid;
 }
 
-static bool has_double_format(PyObject *object)
-{
-    PyObject *view = PyMemoryView_FromObject(object);
-    PyObject *format = view ? PyObject_GetAttrString(view, "format") : NULL;
-    bool is_double = format && PyUnicode_CompareWithASCIIString(format, "d") == 0;
-    Py_XDECREF(format);
-    Py_XDECREF(view);
-    return is_double;
-}
-
-/* Asking for the format is slow, so the dtype object of the last array that passed is remembered. */
-static bool holds_doubles(PyObject *object)
-{
-    static PyObject *known_dtype;
-    PyObject *dtype = PyObject_GetAttr(object, dtype_name);
-    if (!dtype)
-        PyErr_Clear();
-    bool is_double = (dtype && dtype == known_dtype) || has_double_format(object);
-    if (is_double && dtype) {
-        PyObject *previous = known_dtype;
-        known_dtype = dtype;
-        dtype = previous;
-    }
-    Py_XDECREF(dtype);
-    return is_double;
-}
-
-static bool check_vector(PyObject *object, const char *name, const Plan *plan, const void *data, Py_ssize_t bytes)
-{
-    if (bytes && (uintptr_t)data % sizeof(double)) {
-        PyErr_Format(PyExc_ValueError, "%s is misaligned", name);
-        return false;
-    }
-    if (!holds_doubles(object)) {
-        PyErr_Clear();
-        PyErr_Format(PyExc_TypeError, "%s must hold float64", name);
-        return false;
-    }
-    if ((size_t)bytes != plan->channels * sizeof(double)) {
-        PyErr_Format(PyExc_ValueError, "%s has %zu items, but the plan has %zu channels", name,
-                     (size_t)bytes / sizeof(double), plan->channels);
-        return false;
-    }
-    return true;
-}
-
-static bool refuse_buffer(const char *name, const char *qualities)
-{
-    PyErr_Clear();
-    PyErr_Format(PyExc_TypeError, "%s must be a %s float64 buffer", name, qualities);
-    return false;
-}
-
-static bool read_vector(PyObject *object, const char *name, const Plan *plan, const double **vector)
-{
-    const void *data;
-    Py_ssize_t bytes;
-    if (PyObject_AsReadBuffer(object, &data, &bytes) < 0)
-        return refuse_buffer(name, "contiguous");
-    *vector = data;
-    return check_vector(object, name, plan, data, bytes);
-}
-
-static bool read_output_vector(PyObject *object, const char *name, const Plan *plan, double **vector)
-{
-    void *data;
-    Py_ssize_t bytes;
-    if (PyObject_AsWriteBuffer(object, &data, &bytes) < 0)
-        return refuse_buffer(name, "contiguous, writable");
-    *vector = data;
-    return check_vector(object, name, plan, data, bytes);
-}
-
 /* ---- Kernels ---- */
 
 static PyObject *moments(PyObject *Py_UNUSED(module), PyObject *args)
@@ -190,8 +96,8 @@ static PyObject *moments(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_UnpackTuple(args, "moments", 4, 4, &plan_object, &x_object, &mean_object, &m2_object) ||
         !read_plan(plan_object, &plan) ||
         !read_input(x_object, "x", &plan, &x) ||
-        !read_output_vector(mean_object, "mean_out", &plan, &mean) ||
-        !read_output_vector(m2_object, "m2_out", &plan, &m2))
+        !read_output_doubles(mean_object, "mean_out", plan.channels, &mean) ||
+        !read_output_doubles(m2_object, "m2_out", plan.channels, &m2))
         return NULL;
     PyThreadState *state = PyEval_SaveThread();
     bool done = compute_moments(&plan, x, mean, m2);
@@ -219,9 +125,9 @@ static PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args)
         !read_input(x, "x", &plan, &operands.x) ||
         (residual != Py_None && !read_input(residual, "residual", &plan, &operands.other)) ||
         !read_output(y, "y_out", &plan, &operands.out) ||
-        !read_vector(mean, "mean", &plan, &affine.mean) ||
-        !read_vector(scale, "scale", &plan, &affine.scale) ||
-        (shift != Py_None && !read_vector(shift, "shift", &plan, &affine.shift)))
+        !read_doubles(mean, "mean", plan.channels, &affine.mean) ||
+        !read_doubles(scale, "scale", plan.channels, &affine.scale) ||
+        (shift != Py_None && !read_doubles(shift, "shift", plan.channels, &affine.shift)))
         return NULL;
     affine.relu = relu;
     return run_affine(&plan, &operands, &affine);
@@ -241,9 +147,9 @@ static PyObject *gradient_sums(PyObject *Py_UNUSED(module), PyObject *args)
         !read_input(x, "x", &plan, &operands.x) ||
         (y != Py_None && !read_input(y, "y", &plan, &operands.gate)) ||
         (gated != Py_None && !read_output(gated, "gated_out", &plan, &operands.out)) ||
-        !read_vector(mean_object, "mean", &plan, &mean) ||
-        !read_output_vector(plain_object, "sum_dy_out", &plan, &sum_dy) ||
-        !read_output_vector(centred_object, "sum_dy_centred_out", &plan, &sum_dy_centred))
+        !read_doubles(mean_object, "mean", plan.channels, &mean) ||
+        !read_output_doubles(plain_object, "sum_dy_out", plan.channels, &sum_dy) ||
+        !read_output_doubles(centred_object, "sum_dy_centred_out", plan.channels, &sum_dy_centred))
         return NULL;
     if (y == Py_None && gated != Py_None)
         return PyErr_Format(PyExc_ValueError, "gated_out needs y");
@@ -265,10 +171,10 @@ static PyObject *input_gradient(PyObject *Py_UNUSED(module), PyObject *args)
         !read_input(dy, "dy", &plan, &operands.other) ||
         !read_input(x, "x", &plan, &operands.x) ||
         !read_output(dx, "dx_out", &plan, &operands.out) ||
-        !read_vector(mean, "mean", &plan, &affine.mean) ||
-        !read_vector(dy_factor, "dy_factor", &plan, &affine.other_scale) ||
-        !read_vector(centred_factor, "centred_factor", &plan, &affine.scale) ||
-        !read_vector(offset, "offset", &plan, &affine.shift))
+        !read_doubles(mean, "mean", plan.channels, &affine.mean) ||
+        !read_doubles(dy_factor, "dy_factor", plan.channels, &affine.other_scale) ||
+        !read_doubles(centred_factor, "centred_factor", plan.channels, &affine.scale) ||
+        !read_doubles(offset, "offset", plan.channels, &affine.shift))
         return NULL;
     return run_affine(&plan, &operands, &affine);
 }

@@ -10,8 +10,10 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__extension(void)
 {
+    prepare_kernels();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (prepare_kernels() < 0 || PyModule_AddFunctions(module, kernel_functions) < 0 ||
+    if (module && (prepare_arguments() < 0 || PyModule_AddFunctions(module, kernel_functions) < 0 ||
+                   PyModule_AddFunctions(module, channel_functions) < 0 ||
                    PyModule_AddFunctions(module, exchange_functions) < 0 ||
                    PyModule_AddIntConstant(module, "SLOT_BYTES", SLOT_BYTES) < 0))
         Py_CLEAR(module);

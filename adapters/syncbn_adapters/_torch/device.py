@@ -83,10 +83,16 @@ def _unless_out_of_step(rows: Tensor, values: Tensor) -> Tensor:
 
 
 def pool_moments(
-    group: Group, call: Call | None, local: Moments, weight: Tensor | None, running: Running | None, eps: float
+    group: Group,
+    call: Call | None,
+    x: Tensor,
+    local: Moments,
+    weight: Tensor | None,
+    running: Running | None,
+    eps: float,
 ) -> Statistics:
     if call is None:
-        dtype = message_dtype(local.mean)
+        dtype = message_dtype(x)
         mean, m2 = cast(local.mean, dtype), cast(local.m2, dtype)
         count = cast(local.count, dtype) if isinstance(local.count, Tensor) else torch.full_like(mean[0], local.count)
         moments = Moments(count, mean, m2)

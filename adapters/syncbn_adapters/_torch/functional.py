@@ -18,6 +18,7 @@ from .records import Running
 from .site import Site
 from .unsynced import state
 
+_train_outside_graph: Callable[..., Tensor] = torch._disable_dynamo(train_eagerly)
 _train: Callable[..., Tensor]
 if torch.__version__ >= "2.6":
     from .compiled import train_in_graph
@@ -29,7 +30,7 @@ else:  # a graph break around the eager operator
     def _is_compiling() -> bool:
         return False
 
-    _train = torch._disable_dynamo(train_eagerly)
+    _train = _train_outside_graph
 
 _CPU_LACKS_HALF = torch.__version__ < "2.2"
 
@@ -61,7 +62,9 @@ def sync_batch_norm(
         mean, var, counter, momentum = running or (None, None, None, None)
         y = plain_batch_norm(x, mean, var, counter, weight, bias, True, momentum, eps, mask)
     else:
-        train = train_in_graph if compiling else _train
+        train = _train
+        if compiling:
+            train = _train_outside_graph if site.runtime.is_lazy else train_in_graph
         synced = training and not state.unsynced
         if residual is None or residual.dtype == x.dtype:
             return train(site, x, weight, bias, residual, mask, running, eps, site.relu, synced)

@@ -30,7 +30,13 @@ def tensor(values: Array, like: Tensor) -> Tensor:
 
 
 def pool_moments(
-    group: Group, call: Call | None, local: Moments, weight: Tensor | None, running: Running | None, eps: float
+    group: Group,
+    call: Call | None,
+    x: Tensor,
+    local: Moments,
+    weight: Tensor | None,
+    running: Running | None,
+    eps: float,
 ) -> Statistics:
     moments = Moments(float(local.count), vector(local.mean), vector(local.m2))
     if call is not None:

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from syncbn_core.arrays import Array
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_DTYPES = (torch.float32, torch.float64)
+
+
+def is_plain_vector(values: Tensor) -> bool:
+    """Whether compiled code can read and write it through its address."""
+    return values.dtype in _PLAIN_DTYPES and type(values) in _PLAIN_TYPES and values.is_contiguous()
 
 
 class Running(NamedTuple):
@@ -16,6 +25,12 @@ class Running(NamedTuple):
     var: Tensor
     counter: Tensor | None
     momentum: float | None  # None: the cumulative average
+
+    def is_plain(self) -> bool:
+        mean, var, counter, _ = self
+        if counter is not None and (counter.dtype != torch.int64 or counter.get_device() != mean.get_device()):
+            return False
+        return is_plain_vector(mean) and is_plain_vector(var)
 
 
 class Statistics(NamedTuple):

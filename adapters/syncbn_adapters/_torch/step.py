@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,14 +11,22 @@ from torch import Tensor
 from syncbn_core.arrays import Array
 from syncbn_core.message import Direction
 
+from .. import _native
 from .._group import Call
-from . import device, host
+from . import device, host, host_fused
 from .cuda import fused
 from .kernels import select_kernels
 from .records import Running, Statistics
 from .site import Site
 
 Gradients = tuple["Tensor | None", "Tensor | None", "Tensor | None", "Tensor | None"]  # input, weight, bias, residual
+
+
+def _per_channel_side(x: Tensor, choice: str) -> Any:
+    """The module that does the per-channel work. All four have the same functions, and send the same messages."""
+    if x.is_cpu:
+        return host if _native.extension is None or choice == "portable" else host_fused
+    return fused if x.is_cuda and choice != "portable" else device
 
 
 class Step:
@@ -32,7 +42,7 @@ class Step:
         self.group = site.group(x.device) if synced else site.solo
         choice = site.request.settings.kernels
         self.kernels = select_kernels(choice, x, mask)
-        self.side = host if x.is_cpu else fused if x.is_cuda and choice != "portable" else device
+        self.side = _per_channel_side(x, choice)
 
     def call(self, direction: Direction, needs_grad: bool, width: int) -> Call | None:
         """None in a group of one, which sends nothing."""
@@ -53,7 +63,7 @@ class Step:
         local = self.kernels.moments(x, mask)
         with np.errstate(all="ignore"):  # a non-finite batch is the loss scaler's business
             pooled: Statistics = self.side.pool_moments(
-                self.group, call, local, weight, None if recomputing else running, self.eps
+                self.group, call, x, local, weight, None if recomputing else running, self.eps
             )
         return pooled
 

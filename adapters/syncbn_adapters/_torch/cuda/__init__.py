@@ -1,1 +1,1 @@
-"""What only CUDA tensors use: the per-channel work as single kernels, and the late check of headers."""
+"""What only CUDA tensors use: kernels compiled at run time, and the late check of headers."""

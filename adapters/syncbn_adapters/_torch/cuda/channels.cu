@@ -1,4 +1,4 @@
-// The per-channel work of a step, as kernels of one block. source.py fills in the placeholders from syncbn_core.
+// The per-channel work of a step, as kernels of one block. The maths comes from syncbn_core.as_c.
 // Every field of an argument is eight bytes wide, so that Python can pack it without padding.
 
 struct Vector {
@@ -13,29 +13,17 @@ struct Vector {
     }
 };
 
-// The gathered messages.
-struct Rows {
-    const double* words;
-    long long ranks, width;
-    double* pinned_headers;  // where the host looks for them later; may be null
-
-    __device__ const double* row(long long r) const { return words + r * ($VECTORS + 2 * width); }
-    __device__ double count(long long r) const { return row(r)[$COUNT]; }
-    __device__ double first(long long r, long long c) const { return row(r)[$VECTORS + c]; }
-    __device__ double second(long long r, long long c) const { return row(r)[$VECTORS + width + c]; }
-
-    // Zero if the headers agree, and NaN if not. All threads must call it.
-    __device__ double poison() const {
-        int agreed = 1;
-        for (long long i = threadIdx.x; i < ranks * $HEADER_WORDS; i += blockDim.x) {
-            long long word = i % $HEADER_WORDS;
-            double value = row(i / $HEADER_WORDS)[word];
-            if (word < $CHECKED_WORDS && value != words[word]) agreed = 0;
-            if (pinned_headers) pinned_headers[i] = value;
-        }
-        return __syncthreads_and(agreed) ? 0.0 : sqrt(-1.0);
+// Zero if the headers agree, and NaN if not. All threads must call it. The host looks for them in `pinned`, if given.
+__device__ double check_headers(Rows rows, double* pinned) {
+    int agreed = 1;
+    for (long long i = threadIdx.x; i < rows.ranks * HEADER_WORDS; i += blockDim.x) {
+        long long word = i % HEADER_WORDS;
+        double value = row(rows, i / HEADER_WORDS)[word];
+        if (word < CHECKED_WORDS && value != rows.words[word]) agreed = 0;
+        if (pinned) pinned[i] = value;
     }
-};
+    return __syncthreads_and(agreed) ? 0.0 : sqrt(-1.0);
+}
 
 struct Pack {
     double* message;
@@ -46,22 +34,18 @@ struct Pack {
     Vector first, second;
 };
 
-extern "C" __global__ void __launch_bounds__(512) pack(Pack a) {
-    for (long long i = threadIdx.x; i < $HEADER_WORDS; i += blockDim.x) a.message[i] = a.header ? a.header[i] : 0;
-    if (threadIdx.x == 0) a.message[$COUNT] = a.masked_count ? (double)*a.masked_count : a.count;
+extern "C" __global__ void __launch_bounds__(THREADS) pack(Pack a) {
+    for (long long i = threadIdx.x; i < HEADER_WORDS; i += blockDim.x) a.message[i] = a.header ? a.header[i] : 0;
+    if (threadIdx.x == 0) a.message[COUNT] = a.masked_count ? (double)*a.masked_count : a.count;
     for (long long c = threadIdx.x; c < a.width; c += blockDim.x) {
-        a.message[$VECTORS + c] = a.first.get(c);
-        a.message[$VECTORS + a.width + c] = a.second.get(c);
+        a.message[VECTORS + c] = a.first.get(c);
+        a.message[VECTORS + a.width + c] = a.second.get(c);
     }
-}
-
-__device__ void merge(const Rows& rows, long long c, double& count, double& mean, double& m2) {
-    const long long ranks = rows.ranks;
-    $MERGE
 }
 
 struct PoolMoments {
     Rows rows;
+    double* pinned_headers;
     Vector statistics;  // out: count, mean, invstd and scale, each a row
     Vector weight, running_mean, running_var;  // each may be null
     long long* counter;  // may be null
@@ -70,18 +54,18 @@ struct PoolMoments {
     double eps;
 };
 
-extern "C" __global__ void __launch_bounds__(512) pool_moments(PoolMoments a) {
+extern "C" __global__ void __launch_bounds__(THREADS) pool_moments(PoolMoments a) {
     const long long width = a.rows.width;
     // Read before any barrier, as thread 0 moves the counter after the last.
     const double momentum = a.cumulative ? 1.0 / (*a.counter + 1) : a.momentum;
-    const double poison = a.rows.poison();
-    double count, mean, m2, invstd, usable;
+    const double poison = check_headers(a.rows, a.pinned_headers);
+    double count, mean, m2;
     int all_usable = 1;
     for (long long c = threadIdx.x; c < width; c += blockDim.x) {
-        merge(a.rows, c, count, mean, m2);
+        merge_moments(a.rows, c, &count, &mean, &m2);
         mean += poison;
-        $NORMALIZE
-        if (!usable) all_usable = 0;
+        const double invstd = inverse_std(count, m2, a.eps);
+        if (!is_usable(count, mean, m2)) all_usable = 0;
         a.statistics.set(c, count);
         a.statistics.set(width + c, mean);
         a.statistics.set(2 * width + c, invstd);
@@ -89,9 +73,9 @@ extern "C" __global__ void __launch_bounds__(512) pool_moments(PoolMoments a) {
     }
     if (!__syncthreads_and(all_usable) || !a.running_mean.address) return;
     for (long long c = threadIdx.x; c < width; c += blockDim.x) {
-        if (width > blockDim.x) merge(a.rows, c, count, mean, m2);  // else this thread still holds its one channel
+        if (width > blockDim.x) merge_moments(a.rows, c, &count, &mean, &m2);  // else they are still here
         double running_mean = a.running_mean.get(c), running_var = a.running_var.get(c);
-        $BLEND
+        blend_running_stats(count, mean, m2, momentum, &running_mean, &running_var);
         a.running_mean.set(c, running_mean);
         a.running_var.set(c, running_var);
     }
@@ -100,18 +84,17 @@ extern "C" __global__ void __launch_bounds__(512) pool_moments(PoolMoments a) {
 
 struct PoolGradients {
     Rows rows;
+    double* pinned_headers;
     Vector factors;  // out: mean_dy and slope, each a row
     Vector count, invstd;
 };
 
-extern "C" __global__ void __launch_bounds__(512) pool_gradients(PoolGradients a) {
-    const Rows& rows = a.rows;
-    const long long ranks = rows.ranks;
-    const double poison = rows.poison(), count = a.count.get(0);
-    for (long long c = threadIdx.x; c < rows.width; c += blockDim.x) {
-        double invstd = a.invstd.get(c), mean_dy, slope;
-        $FACTORS
+extern "C" __global__ void __launch_bounds__(THREADS) pool_gradients(PoolGradients a) {
+    const double poison = check_headers(a.rows, a.pinned_headers), count = a.count.get(0);
+    for (long long c = threadIdx.x; c < a.rows.width; c += blockDim.x) {
+        double mean_dy, slope;
+        gradient_factors(a.rows, c, count, a.invstd.get(c), &mean_dy, &slope);
         a.factors.set(c, mean_dy + poison);
-        a.factors.set(rows.width + c, slope);
+        a.factors.set(a.rows.width + c, slope);
     }
 }

@@ -12,8 +12,8 @@ from syncbn_core.message import VECTORS, message_length
 from ..._group import Call, Group
 from .. import device
 from ..device import pool_sums, tensor, vector
-from ..kernels.base import beside
-from ..records import Running, Statistics
+from ..kernels.base import beside, working_dtype
+from ..records import Running, Statistics, is_plain_vector
 from .nvrtc import Launch, launcher
 
 __all__ = ["pool_gradients", "pool_moments", "pool_sums", "tensor", "vector"]
@@ -25,17 +25,13 @@ def _vector(values: Tensor | None) -> tuple[int, int]:
     return (0, 0) if values is None else (values.data_ptr(), _IS_DOUBLE[values.dtype])
 
 
-def _fits(values: Tensor) -> bool:
-    return values.dtype in _IS_DOUBLE and values.is_contiguous() and type(values) in (Tensor, torch.nn.Parameter)
-
-
 def _pack(launch: Launch, call: Call | None, count: Tensor | int, first: Tensor, second: Tensor) -> Tensor:
     """The message, which is float64 whatever the vectors are."""
     width = first.shape[0]
     message = first.new_empty(message_length(width), dtype=torch.float64)
     header = 0 if call is None else device.header_on_device(call, first.device, torch.float64).data_ptr()
     counted = (0, count.data_ptr()) if isinstance(count, Tensor) else (count, 0)
-    launch("pack", message.data_ptr(), header, width, *counted, *_vector(first), *_vector(second))
+    launch("pack", 1, message.data_ptr(), header, width, *counted, *_vector(first), *_vector(second))
     return message
 
 
@@ -48,20 +44,26 @@ def _gather(group: Group, call: Call | None, message: Tensor) -> tuple[Tensor, i
 
 
 def pool_moments(
-    group: Group, call: Call | None, local: Moments, weight: Tensor | None, running: Running | None, eps: float
+    group: Group,
+    call: Call | None,
+    x: Tensor,
+    local: Moments,
+    weight: Tensor | None,
+    running: Running | None,
+    eps: float,
 ) -> Statistics:
     launch = launcher(local.mean.get_device())
     mean, var, counter, momentum = running or (None, None, None, 0.0)
-    odd_buffers = running is not None and not (_fits(running.mean) and _fits(running.var))
-    if launch is None or odd_buffers or not _fits(local.mean) or (counter is not None and not _counts(counter, mean)):
-        return device.pool_moments(group, call, local, weight, running, eps)
-    if weight is not None and not _fits(weight):
-        weight = beside(local.mean, weight).contiguous()
+    if launch is None or not (running is None or running.is_plain()) or not is_plain_vector(local.mean):
+        return device.pool_moments(group, call, x, local, weight, running, eps)
+    if weight is not None and not is_plain_vector(weight):
+        weight = beside(x, weight).contiguous()
     width = local.mean.shape[0]
     rows, ranks, pinned = _gather(group, call, _pack(launch, call, *local))
-    statistics = local.mean.new_empty((4, width))
+    statistics = local.mean.new_empty((4, width), dtype=working_dtype(x))
     launch(
         "pool_moments",
+        1,
         *(rows.data_ptr(), ranks, width, pinned),
         *(*_vector(statistics), *_vector(weight), *_vector(mean), *_vector(var)),
         0 if counter is None else counter.data_ptr(),
@@ -70,13 +72,9 @@ def pool_moments(
     return Statistics(*statistics.unbind())
 
 
-def _counts(counter: Tensor, mean: Tensor | None) -> bool:
-    return counter.dtype == torch.int64 and mean is not None and counter.get_device() == mean.get_device()
-
-
 def pool_gradients(group: Group, call: Call | None, local: GradientSums, statistics: Statistics) -> GradientFactors:
     launch = launcher(local.dy.get_device())
-    if launch is None or not _fits(local.dy):
+    if launch is None or not is_plain_vector(local.dy):
         return device.pool_gradients(group, call, local, statistics)
     width = local.dy.shape[0]
     message = _pack(launch, call, 0, *local)
@@ -88,6 +86,7 @@ def pool_gradients(group: Group, call: Call | None, local: GradientSums, statist
     factors = local.dy.new_empty((2, width))
     launch(
         "pool_gradients",
+        1,
         *(rows.data_ptr(), ranks, width, pinned),
         *(*_vector(factors), *_vector(statistics.count), *_vector(statistics.invstd)),
     )

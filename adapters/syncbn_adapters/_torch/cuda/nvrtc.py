@@ -15,11 +15,11 @@ import torch
 
 from syncbn_core.collective import log
 
-from .source import ARGUMENTS, kernel_source
+from .source import CHANNELS_ARGUMENTS, MOMENTS_ARGUMENTS, THREADS, cuda_source
 
-_THREADS = 512  # as in __launch_bounds__
+_ARGUMENTS = {**CHANNELS_ARGUMENTS, **MOMENTS_ARGUMENTS}
 
-Launch = Callable[..., None]  # a kernel's name, then the fields of its argument
+Launch = Callable[..., None]  # a kernel's name and number of blocks, then the fields of its argument
 
 
 def _check(status: int, call: str) -> None:
@@ -31,7 +31,7 @@ def _compile(device: int) -> ctypes.Array[ctypes.c_char]:
     major = str(torch.version.cuda).split(".")[0]
     nvrtc = ctypes.CDLL(f"libnvrtc.so.{'11.2' if major == '11' else major}")
     program, size = c_void_p(), c_size_t()
-    source = kernel_source().encode()
+    source = cuda_source("channels.cu", "moments.cu").encode()
     _check(nvrtc.nvrtcCreateProgram(byref(program), source, b"syncbn.cu", 0, None, None), "nvrtcCreateProgram")
     try:
         # No fused multiply-add, so that ranks with different GPUs round alike.
@@ -47,7 +47,7 @@ def _compile(device: int) -> ctypes.Array[ctypes.c_char]:
 
 def _load(device: int) -> Launch:
     driver, module = ctypes.CDLL("libcuda.so.1"), c_void_p()
-    kernels = {name: c_void_p() for name in ARGUMENTS}
+    kernels = {name: c_void_p() for name in _ARGUMENTS}
     with torch.cuda.device(device):
         torch.zeros(1, device=device)  # makes torch's context current on this thread
         _check(driver.cuModuleLoadData(byref(module), _compile(device)), "cuModuleLoadData")
@@ -56,13 +56,13 @@ def _load(device: int) -> Launch:
     launch_kernel = driver.cuLaunchKernel
     launch_kernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, ctypes.POINTER(c_char_p), c_void_p]
 
-    def launch(name: str, *fields: Any) -> None:
+    def launch(name: str, blocks: int, *fields: Any) -> None:
         if torch._C._cuda_getDevice() != device:
             with torch.cuda.device(device):
-                return launch(name, *fields)
-        argument = c_char_p(ARGUMENTS[name].pack(*fields))
+                return launch(name, blocks, *fields)
+        argument = c_char_p(_ARGUMENTS[name].pack(*fields))
         stream = torch._C._cuda_getCurrentRawStream(device)
-        _check(launch_kernel(kernels[name], 1, 1, 1, _THREADS, 1, 1, 0, stream, argument, None), "cuLaunchKernel")
+        _check(launch_kernel(kernels[name], blocks, 1, 1, THREADS, 1, 1, 0, stream, argument, None), "cuLaunchKernel")
 
     return launch
 
@@ -73,5 +73,5 @@ def launcher(device: int) -> Launch | None:
     try:
         return _load(device)
     except (OSError, RuntimeError, AttributeError) as error:
-        log.warning("syncbn: no NVRTC (%s), so each layer takes many small launches instead of a few.", error)
+        log.warning("syncbn: no NVRTC (%s), so CUDA layers take more launches and torch's coarser moments.", error)
         return None

@@ -11,6 +11,7 @@ from syncbn_core import GradientSums, Moments
 from syncbn_core.arrays import Array
 from syncbn_core.backward import GradientFactors
 
+from ..cuda.moments import local_moments
 from .base import Kernels, beside, working_dtype
 from .layout import arranged, is_channels_last, laid_out_like
 
@@ -85,6 +86,9 @@ class AtenKernels(Kernels):
 
 class CudaKernels(AtenKernels):
     """One launch a pass, through the kernels that only CUDA builds have."""
+
+    def moments(self, x: Tensor, mask: Tensor | None) -> Moments:
+        return local_moments(x) or super().moments(x, mask)
 
     def _mean_and_variance(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return torch.batch_norm_update_stats(laid_out_like(x, x), None, None, 0.0)

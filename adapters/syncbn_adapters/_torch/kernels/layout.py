@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}  # as our kernels know them
+
 
 def is_channels_last(x: Tensor) -> bool:
     """Also true of a slice of a channels-last tensor, so that its copy stays channels-last."""
@@ -24,6 +26,19 @@ def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
     if tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
         return tensor
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def dense(x: Tensor) -> tuple[Tensor, int, int, int]:
+    """`x`, copied only if it has gaps, and its memory's sizes as [outer, channels, inner]."""
+    shape = x.shape
+    outer, channels = shape[0], shape[1]
+    count = x.numel() // channels
+    if not x.is_contiguous():
+        channels_last = is_channels_last(x)
+        x = arranged(x, channels_last)
+        if channels_last:
+            outer = count
+    return x, outer, channels, count // outer if outer else 0
 
 
 def laid_out_like(x: Tensor, result: Tensor) -> Tensor:

@@ -12,24 +12,15 @@ from syncbn_core.backward import GradientFactors
 
 from ..._native import extension
 from .base import Kernels
-from .layout import arranged, is_channels_last
-
-DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
+from .layout import DTYPE_CODES, dense
 
 _Plan = tuple[int, int, int, int, int]
 
 
 def _dense(x: Tensor) -> tuple[Tensor, _Plan]:
     """`x`, copied only if it has gaps, and how to walk it."""
-    shape = x.shape
-    outer, channels = shape[0], shape[1]
-    count = x.numel() // channels
-    if not x.is_contiguous():
-        channels_last = is_channels_last(x)
-        x = arranged(x, channels_last)
-        if channels_last:
-            outer = count
-    return x, (DTYPE_CODES[x.dtype], outer, channels, count // outer if outer else 0, torch.get_num_threads())
+    x, outer, channels, inner = dense(x)
+    return x, (DTYPE_CODES[x.dtype], outer, channels, inner, torch.get_num_threads())
 
 
 def _matching(tensor: Tensor, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Runs the core's functions on symbols, to get them as lines of C. That way CUDA has no second copy of the maths.
+"""Runs the core's functions on symbols, to get them as lines of C.
 
 A symbol stands for one channel's value. One that still has its rank axis is an expression in the loop variable `r`.
 """
@@ -29,7 +29,7 @@ class Trace:
 
     def add_up(self, code: str) -> Symbol:
         total = self.define("0")
-        self._lines.append(f"for (long long r = 0; r < ranks; r++) {total} += {code};")
+        self._lines.append(f"for (long long r = 0; r < rows.ranks; r++) {total} += {code};")
         return total
 
     def sqrt(self, symbol: Symbol) -> Symbol:
@@ -38,9 +38,17 @@ class Trace:
     def isfinite(self, symbol: Symbol) -> Symbol:
         return symbol.apply(f"isfinite({symbol})")
 
-    def assign(self, **results: Symbol) -> str:
-        """The statements that compute these variables."""
-        return "\n".join([*self._lines, *(f"{name} = {symbol};" for name, symbol in results.items())])
+    def function(self, name: str, parameters: str, result: Symbol) -> str:
+        return self._wrap(f"double {name}({parameters})", [f"return {result};"])
+
+    def procedure(self, name: str, parameters: str, **results: Symbol) -> str:
+        """A function that gives its results through pointers, which follow `parameters`."""
+        pointers = "".join(f", double *{result}" for result in results)
+        stores = [f"*{result} = {symbol};" for result, symbol in results.items()]
+        return self._wrap(f"void {name}({parameters}{pointers})", stores)
+
+    def _wrap(self, signature: str, ending: list[str]) -> str:
+        return "\n    ".join([f"CORE {signature} {{", *self._lines, *ending]) + "\n}\n"
 
 
 def _binary(template: str) -> Callable[[Symbol, Any], Any]:
@@ -75,7 +83,7 @@ class Symbol:
         return self._trace.add_up(self._code)
 
     def all(self) -> Symbol:
-        return self  # each thread has its own channels; the kernel joins their answers
+        return self  # of one channel; the caller joins the channels' answers
 
     __add__, __radd__ = _binary("{0} + {1}"), _binary("{1} + {0}")
     __sub__, __rsub__ = _binary("{0} - {1}"), _binary("{1} - {0}")

@@ -1,0 +1,63 @@
+"""The per-channel maths as C functions, traced from the core itself, so that compiled code holds no second copy.
+
+On a small layer, thirty array operations cost more than the passes over the activations. The extension includes this
+text when it is built, and the CUDA kernels when they are first used. Each defines CORE, the functions' qualifiers.
+"""
+
+from __future__ import annotations
+
+from . import message
+from .backward import GradientSums, gradient_factors, reduce_gradient_sums
+from .moments import Moments, blend_running_stats, inverse_std, is_usable, merge_moments
+from .trace import Trace
+
+_ROWS = """
+/* The gathered messages. */
+typedef struct { const double *words; long long ranks, width; } Rows;
+CORE const double *row(Rows rows, long long r) { return rows.words + r * (VECTORS + 2 * rows.width); }
+"""
+_FIRST, _SECOND = "row(rows, r)[VECTORS + c]", "row(rows, r)[VECTORS + rows.width + c]"
+_MOMENTS = "double count, double mean, double m2"
+
+
+def c_source() -> str:
+    layout = [
+        f"#define {name} {getattr(message, name)}" for name in ("CHECKED_WORDS", "HEADER_WORDS", "COUNT", "VECTORS")
+    ]
+    return "\n".join([*layout, _ROWS, _merge(), _inverse_std(), _is_usable(), _blend(), _factors()])
+
+
+def _moments(trace: Trace) -> Moments:
+    return Moments(*map(trace.value, Moments._fields))
+
+
+def _merge() -> str:
+    trace = Trace()
+    merged = merge_moments(Moments(*map(trace.per_rank, ("row(rows, r)[COUNT]", _FIRST, _SECOND))))
+    return trace.procedure("merge_moments", "Rows rows, long long c", **merged._asdict())
+
+
+def _inverse_std() -> str:
+    trace = Trace()
+    invstd = inverse_std(_moments(trace).variance, trace.value("eps"))
+    return trace.function("inverse_std", "double count, double m2, double eps", invstd)
+
+
+def _is_usable() -> str:
+    trace = Trace()
+    return trace.function("is_usable", _MOMENTS, is_usable(_moments(trace)))
+
+
+def _blend() -> str:
+    trace = Trace()
+    old_mean, old_var, momentum = map(trace.value, ("*running_mean", "*running_var", "momentum"))
+    mean, var = blend_running_stats(old_mean, old_var, _moments(trace), momentum)
+    return trace.procedure("blend_running_stats", f"{_MOMENTS}, double momentum", running_mean=mean, running_var=var)
+
+
+def _factors() -> str:
+    trace = Trace()
+    sums = reduce_gradient_sums(GradientSums(trace.per_rank(_FIRST), trace.per_rank(_SECOND)))
+    factors = gradient_factors(sums, trace.value("count"), trace.value("invstd"), None)
+    parameters = "Rows rows, long long c, double count, double invstd"
+    return trace.procedure("gradient_factors", parameters, mean_dy=factors.mean_dy, slope=factors.slope)
