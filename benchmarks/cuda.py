@@ -66,13 +66,13 @@ def _rank(rank: int, size: int, store: Path) -> None:
                 "syncbn": ours,
                 "plain BatchNorm": functools.partial(nn.BatchNorm2d, device="cuda"),
             }
-            rows = list(_races(norms, 40, lambda: None))
+            rows = list(_races(norms, 21, lambda: None))
     else:
         norms = {
             "torch.nn.SyncBatchNorm": functools.partial(nn.SyncBatchNorm, device="cuda"),
             "syncbn": functools.partial(SyncBatchNorm, device="cuda", scope="global"),
         }
-        rows = list(_races(norms, 11, dist.barrier))
+        rows = list(_races(norms, 5, dist.barrier))
     if rank == 0:
         setting = "one rank sending through NCCL" if size == 1 else "two ranks sharing the GPU over Gloo"
         print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, {setting}\n\n{table(rows)}", flush=True)

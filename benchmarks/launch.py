@@ -1,0 +1,62 @@
+"""Starting the ranks of a CPU benchmark, each pinned to cores of its own."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from .timing import Row
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def hardware() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = model.group(1) if model else platform.machine()
+    return f"{cpu}, {len(cores())} cores, Python {platform.python_version()}, torch {torch.__version__}"
+
+
+def pin(rank: int, threads: int = 1) -> None:
+    available = cores()
+    os.sched_setaffinity(0, {available[(rank * threads + thread) % len(available)] for thread in range(threads)})
+    torch.set_num_threads(threads)
+
+
+@contextmanager
+def variables(**values: str) -> Iterator[None]:
+    """For the layers built in this block, which read them then."""
+    with mock.patch.dict(os.environ, values):
+        yield
+
+
+def on_ranks(measure: Callable[[], Iterator[Row]], ranks: int = 2, threads: int = 1) -> list[Row]:
+    """Rank 0's rows, from a fresh Gloo job on loopback."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (measure, ranks, threads, Path(folder)), ranks)
+        rows: list[Row] = json.loads((Path(folder) / "rows.json").read_text())
+    return rows
+
+
+def _rank(rank: int, measure: Any, ranks: int, threads: int, folder: Path) -> None:
+    pin(rank, threads)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=ranks)
+    torch.manual_seed(rank)
+    rows = list(measure())
+    if rank == 0:
+        (folder / "rows.json").write_text(json.dumps(rows))
+    dist.barrier()
+    dist.destroy_process_group()
