@@ -31,9 +31,8 @@ def vector(values: Tensor | Array) -> Array:
         return values
     if not is_plain_vector(values):
         return host.vector(values)
-    width = values.numel()
-    widened = np.empty(width)
-    extension.widen((values.data_ptr(), values.nbytes, values.itemsize), width, widened)
+    widened = np.empty(values.shape)
+    extension.widen((values.data_ptr(), values.nbytes, values.itemsize), widened.size, widened)
     return widened
 
 

@@ -9,7 +9,7 @@
 struct Activations {  // dense, as [outer, channels, inner]
     const void* address;
     long long dtype;  // as in DTYPE_CODES
-    long long outer, channels, inner;
+    long long outer, channels, inner;  // inner is below 2^30
 };
 
 template <int DTYPE> __device__ float load(const void* x, long long i) {
@@ -26,36 +26,56 @@ __device__ double pivot_of(const Activations& x, long long c) {
     return x.dtype == 0 ? load<0>(x.address, i) : x.dtype == 2 ? load<2>(x.address, i) : load<3>(x.address, i);
 }
 
-// The sums of (x - pivot) and its square over every step-th position of a channel, from the start-th.
-template <int DTYPE>
-__device__ void sum_positions(const Activations& x, long long c, long long start, long long step, double& s1, double& s2) {
-    const double pivot = pivot_of(x, c);
-    const long long row = x.channels * x.inner, within_step = step % x.inner;
-    const long long advance = step / x.inner * row + within_step;
-    long long within = start % x.inner, offset = start / x.inner * row + c * x.inner + within;
-    for (long long left = (x.outer * x.inner - start + step - 1) / step; left > 0; left -= CHUNK) {
-        const int n = left < CHUNK ? (int)left : CHUNK;
-        float values[CHUNK], total = 0, drift = 0, squares = 0;
-#pragma unroll
-        for (int k = 0; k < CHUNK; k++) {
-            values[k] = k < n ? load<DTYPE>(x.address, offset) : 0;
-            offset += advance;
-            within += within_step;
-            if (within >= x.inner) within -= x.inner, offset += row - x.inner;
-        }
-#pragma unroll
-        for (int k = 0; k < CHUNK; k++) total += values[k];
-        const float centre = total / n;
-#pragma unroll
-        for (int k = 0; k < CHUNK; k++) {
-            const float centred = k < n ? values[k] - centre : 0;
-            drift += centred;
-            squares += centred * centred;
-        }
-        const double apart = centre - pivot;
-        s1 += n * apart + drift;
-        s2 += squares + apart * (2.0 * drift + n * apart);
+// Visits every step-th position of one channel.
+struct Walk {
+    long long offset, advance, to_next_row;
+    int within, within_step, inner;
+
+    __device__ Walk(const Activations& x, long long c, int start, int step) : inner((int)x.inner) {
+        const long long row = x.channels * x.inner;
+        within = start % inner, within_step = step % inner;
+        offset = start / inner * row + c * x.inner + within;
+        advance = step / inner * row + within_step;
+        to_next_row = row - inner;
     }
+
+    template <bool WRAPS> __device__ long long next() {
+        const long long current = offset;
+        offset += advance;
+        if (WRAPS && (within += within_step) >= inner) within -= inner, offset += to_next_row;
+        return current;
+    }
+};
+
+// Adds the next n values to the sums of (x - pivot) and of its square.
+template <int DTYPE, bool WRAPS>
+__device__ __forceinline__ void add_chunk(const void* x, Walk& walk, int n, double pivot, double& s1, double& s2) {
+    float values[CHUNK], total = 0, drift = 0, squares = 0;
+#pragma unroll
+    for (int k = 0; k < CHUNK; k++) values[k] = k < n ? load<DTYPE>(x, walk.next<WRAPS>()) : 0;
+#pragma unroll
+    for (int k = 0; k < CHUNK; k++) total += values[k];
+    const float centre = total / n;
+#pragma unroll
+    for (int k = 0; k < CHUNK; k++) {
+        const float centred = k < n ? values[k] - centre : 0;
+        drift += centred;
+        squares = fmaf(centred, centred, squares);
+    }
+    const double apart = centre - pivot;
+    s1 += n * apart + drift;
+    s2 += squares + apart * (2.0 * drift + n * apart);
+}
+
+template <int DTYPE>
+__device__ void sum_positions(const Activations& x, long long c, int start, int step, double& s1, double& s2) {
+    const double pivot = pivot_of(x, c);
+    Walk walk(x, c, start, step);
+    long long left = (x.outer * x.inner - start + step - 1) / step;
+    if (walk.within_step == 0)  // as in channels-last input
+        for (; left >= CHUNK; left -= CHUNK) add_chunk<DTYPE, false>(x.address, walk, CHUNK, pivot, s1, s2);
+    for (; left >= CHUNK; left -= CHUNK) add_chunk<DTYPE, true>(x.address, walk, CHUNK, pivot, s1, s2);
+    if (left > 0) add_chunk<DTYPE, true>(x.address, walk, (int)left, pivot, s1, s2);
 }
 
 struct LocalMoments {
@@ -74,9 +94,9 @@ __device__ void store_moments(const LocalMoments& a, long long c, double s1, dou
 
 extern "C" __global__ void __launch_bounds__(THREADS) local_moments(LocalMoments a) {
     __shared__ double sums[2][THREADS];
-    const int lanes = (int)a.lanes, depth = THREADS / lanes, t = threadIdx.x;
-    const long long part = blockIdx.x % a.parts, c = blockIdx.x / a.parts * lanes + t % lanes;
-    const long long start = part * depth + t / lanes, step = a.parts * depth;
+    const int lanes = (int)a.lanes, parts = (int)a.parts, depth = THREADS / lanes, t = threadIdx.x;
+    const int part = blockIdx.x % parts, start = part * depth + t / lanes, step = parts * depth;
+    const long long c = (long long)(blockIdx.x / parts) * lanes + t % lanes;
     double s1 = 0, s2 = 0;
     if (c < a.x.channels) {
         if (a.x.dtype == 0) sum_positions<0>(a.x, c, start, step, s1, s2);
@@ -94,14 +114,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) local_moments(LocalMoments
     a.partials[(2 * part + 1) * a.x.channels + c] = s2;
 }
 
+// A warp for each channel.
 extern "C" __global__ void __launch_bounds__(THREADS) join_parts(LocalMoments a) {
-    const long long c = (long long)blockIdx.x * THREADS + threadIdx.x;
+    const long long c = ((long long)blockIdx.x * THREADS + threadIdx.x) / 32;
     if (c >= a.x.channels) return;
     double s1 = 0, s2 = 0;
-#pragma unroll 8
-    for (long long part = 0; part < a.parts; part++) {
+    for (long long part = threadIdx.x % 32; part < a.parts; part += 32) {
         s1 += a.partials[2 * part * a.x.channels + c];
         s2 += a.partials[(2 * part + 1) * a.x.channels + c];
     }
-    store_moments(a, c, s1, s2);
+    for (int half = 16; half; half /= 2) {
+        s1 += __shfl_down_sync(0xffffffff, s1, half);
+        s2 += __shfl_down_sync(0xffffffff, s2, half);
+    }
+    if (threadIdx.x % 32 == 0) store_moments(a, c, s1, s2);
 }

@@ -13,6 +13,7 @@ from .source import THREADS
 
 _ENOUGH_BLOCKS = 1024  # to keep the largest GPUs busy
 _MOST_PARTS = 256
+_WARP = 32
 _VALUES_PER_THREAD = 64  # below this, a second launch costs more than it saves
 
 
@@ -22,8 +23,10 @@ def local_moments(x: Tensor) -> Moments | None:
     if launch is None or x.dtype == torch.float64:
         return None
     x, outer, channels, inner = dense(x)
+    if inner >= 2**30:
+        return None
     count = outer * inner
-    lanes = 1 if inner >= 32 else min(64, 1 << (channels - 1).bit_length())
+    lanes = 1 if inner >= _WARP else min(64, 1 << (channels - 1).bit_length())
     groups = -(-channels // lanes)
     parts = max(1, min(_MOST_PARTS, _ENOUGH_BLOCKS // groups, count * lanes // (THREADS * _VALUES_PER_THREAD)))
     moments = x.new_empty((2, channels), dtype=torch.float64)
@@ -32,5 +35,5 @@ def local_moments(x: Tensor) -> Moments | None:
     fields = (*activations, moments.data_ptr(), partials.data_ptr(), parts, lanes)
     launch("local_moments", groups * parts, *fields)
     if parts > 1:
-        launch("join_parts", -(-channels // THREADS), *fields)
+        launch("join_parts", -(-channels * _WARP // THREADS), *fields)
     return Moments(count, *moments.unbind())
