@@ -4,12 +4,14 @@ import functools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import torch_xla
 import torch_xla.core.xla_model as xm
 
 from syncbn_adapters import xla
+from syncbn_core import settings
 
 SIZE = 4
 
@@ -27,8 +29,10 @@ class Replica:
         self._barrier, self._lock, self._board = barrier, lock, board
 
     def layer(self, width=3, *args, variables=(), **options):
-        """A layer over all replicas. They share one environment, so each builds in turn under its own `variables`."""
-        with self._lock, mock.patch.dict(os.environ, variables):
+        """A layer over all replicas, built as if this one alone had `variables` in its environment."""
+        # Not the real environment, which XLA's threads may be reading.
+        own = SimpleNamespace(environ={**os.environ, **dict(variables)})
+        with self._lock, mock.patch.object(settings, "os", own):
             return xla.SyncBatchNorm(width, *args, **{"scope": "global", **options}).to(self.device)
 
     def share(self, value=None):

@@ -64,6 +64,16 @@ def test_debug_names_a_skipped_backward(replica):
         layer(batch(replica)) if replica.rank == 0 else y.sum().backward()
 
 
+@pytest.fixture
+def debug_everywhere(replica, monkeypatch):
+    monkeypatch.setenv("SYNCBN_DEBUG", "1")
+
+
+def test_debug_names_allgathers_that_differ(replica, debug_everywhere):
+    with pytest.raises(SyncError, match=r"allgather of float32\[1\] on rank 0 met allgather of float32\[2\]"):
+        xla.allgather(torch.ones(1 + bool(replica.rank)).to(replica.device), scope="global")
+
+
 def test_replicas_that_disagree_on_a_flag(replica):
     layer = replica.layer(scope=None, variables={"BYTEPS_SYNC_BN_GLOBAL": str(int(replica.rank == 2))})
     with pytest.raises(SyncError, match=r"disagree on BYTEPS_SYNC_BN_GLOBAL.* 1 on rank 2"):

@@ -1,4 +1,4 @@
-"""What needs a process of its own: the example under `torch_xla.launch`, and SPMD."""
+"""What needs a process of its own: the example under `torch_xla.launch`, SPMD and torch.compile."""
 
 import os
 import subprocess
@@ -27,3 +27,7 @@ def test_the_example_learns_what_only_pooled_statistics_show():
 
 def test_spmd():
     assert "SPMD matches the oracle" in run(Path(__file__).with_name("spmd_job.py"), XLA_FLAGS="")
+
+
+def test_torch_compile_on_one_device():
+    assert "matches the oracle" in run(Path(__file__).with_name("compile_job.py"), CPU_NUM_DEVICES="1")
