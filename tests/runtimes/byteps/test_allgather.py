@@ -1,8 +1,10 @@
 """The allgather on push_pull: right values whoever is slow, every bit kept, and a bounded cost."""
 
+import contextlib
 import os
 import random
-import time
+import subprocess
+import sys
 from unittest import mock
 
 import byteps.torch as bps
@@ -10,6 +12,14 @@ import pytest
 import torch
 
 from tests.rig.oracle import check_step, randomise, unequal_batches
+
+PAUSER = """
+import os, random, select, signal, sys, time
+while not select.select([sys.stdin], [], [], random.uniform(0, 0.04))[0]:
+    os.kill(int(sys.argv[1]), signal.SIGSTOP)
+    time.sleep(random.uniform(0, 0.02))
+    os.kill(int(sys.argv[1]), signal.SIGCONT)
+"""
 
 
 def noise(rank, seed, length):
@@ -22,12 +32,19 @@ def assert_gathers(job, seed, length):
     assert torch.equal(gathered, torch.stack([noise(rank, seed, length) for rank in job.everyone])), (seed, length)
 
 
+@contextlib.contextmanager
+def pausing_at_random():
+    """All threads of this process. A sleep between calls would never fall between a push and its pull."""
+    with subprocess.Popen([sys.executable, "-c", PAUSER, str(os.getpid())], stdin=subprocess.PIPE):
+        yield
+
+
 def test_two_thousand_allgathers_with_a_worker_that_pauses(job):
-    lengths, pauses = random.Random(0), random.Random(job.rank)
-    for seed in range(2000):
-        if job.nodes[job.rank] == 1 and pauses.random() < 0.1:
-            time.sleep(pauses.uniform(0, 0.01))
-        assert_gathers(job, seed, lengths.choice([1, 100, 4000]))
+    lengths = random.Random(0)
+    talks_to_the_server = job.rank == job.size - 1  # for its node
+    with pausing_at_random() if talks_to_the_server else contextlib.nullcontext():
+        for seed in range(2000):
+            assert_gathers(job, seed, lengths.choice([1, 100, 4000]))
 
 
 def test_lengths_around_every_size_of_row(job):
