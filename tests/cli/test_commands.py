@@ -1,7 +1,6 @@
 """The commands and the example, as a user starts them."""
 
 import json
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,33 +10,9 @@ import pytest
 from syncbn_adapters import _cli
 from syncbn_adapters._cli import check
 from tests.rig.cluster import ROOT, clean_environment
+from tests.rig.torchrun import torchrun
 
 SYNCBN = str(Path(sys.executable).with_name("syncbn"))
-
-
-def torchrun(*command, nodes=({},), ranks=2):
-    """One real torchrun for each node, with that node's variables. Returns each one's exit code, stdout and stderr."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    launcher += ["--local-addr=127.0.0.1", f"--nnodes={len(nodes)}", f"--nproc-per-node={ranks}"]
-    processes = [
-        subprocess.Popen(
-            [*launcher, f"--node-rank={node}", *command],
-            env=clean_environment(CUDA_VISIBLE_DEVICES="", **variables),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for node, variables in enumerate(nodes)
-    ]
-    try:
-        outputs = [process.communicate(timeout=200) for process in processes]
-    finally:
-        for process in processes:
-            process.terminate()
-    return [(process.returncode, *output) for process, output in zip(processes, outputs)]
 
 
 def test_the_demo(tmp_path):

@@ -1,6 +1,7 @@
 """One rank of a test cluster: it starts the runtime, then calls the test functions that it is sent."""
 
 import contextlib
+import faulthandler
 import importlib
 import os
 import pickle
@@ -16,6 +17,7 @@ from unittest import mock
 import torch
 
 from syncbn_adapters._group import Group
+from tests.rig.cluster import TEST_LIMIT
 
 
 class Job:
@@ -79,6 +81,7 @@ def main(driver_name, layout, folder):
             module, function, arguments, variables = connection.recv()
         except EOFError:
             os._exit(0)  # a runtime's own shutdown would wait for peers that may be gone
+        faulthandler.dump_traceback_later(TEST_LIMIT - 5)  # shows where a test hangs
         try:
             with mock.patch.dict(os.environ, variables), warnings.catch_warnings():
                 torch.manual_seed(0)
@@ -87,6 +90,7 @@ def main(driver_name, layout, folder):
             connection.send(("failed", traceback.format_exc()))
         else:
             connection.send(("passed", None))
+        faulthandler.cancel_dump_traceback_later()
 
 
 if __name__ == "__main__":

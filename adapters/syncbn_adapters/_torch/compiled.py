@@ -17,6 +17,8 @@ from .records import Running, Statistics
 from .site import Site
 from .step import Step, as_tensor, begin_forward
 
+_in_graphs: set[Site] = set()  # a graph holds only a number, and its backward pass may outlive the layer
+
 _library = torch.library.Library("syncbn", "DEF")
 _library.define(
     "statistics(Tensor x, Tensor? mask, Tensor? weight, Tensor(a!) ticket, Tensor(b!)? running_mean, "
@@ -49,6 +51,7 @@ def _statistics(
 ) -> tuple[Tensor, Tensor]:
     """The statistics as [4, channels], and a receipt: the ticket's number, and whether the call synchronised."""
     site = Site.of(ticket)
+    _in_graphs.add(site)
     synced, recomputing = begin_forward(site, synced, x, mask is not None or has_residual)
     running = None
     if running_mean is not None and running_var is not None:

@@ -1,0 +1,63 @@
+"""Models and training loops that other people wrote."""
+
+import copy
+import json
+import pickle
+import warnings
+
+import pytest
+import timm
+import torch
+from torch import nn
+
+from tests.drop_in.models import check_against_one_process
+from tests.rig.cluster import ROOT
+from tests.rig.oracle import assert_close, assert_unchanged, snapshot
+from tests.rig.torchrun import torchrun
+
+
+@pytest.mark.layout("2")
+@pytest.mark.parametrize(("name", "layers"), [("resnet18", 20), ("efficientnet_b0", 49)])
+def test_a_timm_model_matches_itself_and_reverts_exactly(job, name, layers):
+    plain = timm.create_model(name, num_classes=7, drop_rate=0.0, drop_path_rate=0.0)
+    for module in plain.modules():
+        if isinstance(module, nn.BatchNorm2d):  # some start at zero, which would hide their branch
+            nn.init.uniform_(module.weight, 0.5, 1.5)
+    warnings.filterwarnings("error", message=".*synchronis")
+    model = check_against_one_process(job, plain, tolerance=1e-10, trailing=(3, 48, 48))
+    assert sum(isinstance(module, job.api.SyncBatchNorm) for module in model.modules()) == layers
+
+    x = torch.randn(2, 3, 48, 48, dtype=torch.float64)
+    expected, state = model.eval()(x), snapshot(model)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), expected)
+    job.api.revert(model)
+    assert [(type(m), vars(m).keys()) for m in model.modules()] == [(type(m), vars(m).keys()) for m in plain.modules()]
+    assert_unchanged(model, state)
+    assert torch.equal(model(x), expected)
+    assert_close(torch.jit.script(model)(x), expected, 1e-12)
+
+
+@pytest.mark.layout("2")
+def test_timms_fused_layer_in_one_compiled_graph(job):
+    plain = nn.Sequential(nn.Conv2d(3, 4, 3), timm.layers.BatchNormAct2d(4, act_layer=nn.SiLU))
+    check_against_one_process(job, plain, wrap=lambda model: torch.compile(model, fullgraph=True))
+
+
+@pytest.mark.layout("2")
+def test_timms_own_synchronised_and_frozen_layers(job):
+    plain = timm.layers.BatchNormAct2d(3)
+    ours = job.api.convert(copy.deepcopy(plain), scope="global")
+    theirs = job.api.convert(timm.layers.convert_sync_batchnorm(copy.deepcopy(plain)))
+    x = torch.randn(2, 3, 4, 4) + job.rank
+    assert torch.equal(theirs(x), ours(x))
+    warnings.simplefilter("error")
+    assert type(job.api.convert(timm.layers.FrozenBatchNormAct2d(3))) is timm.layers.FrozenBatchNormAct2d
+
+
+@pytest.mark.parametrize("example", ["lightning_train.py", "accelerate_train.py"])
+def test_a_recipe_leaves_both_ranks_with_the_same_statistics(example):
+    """DDP copies rank 0's buffers before each step, but the last step would part them if nothing synchronised."""
+    [(code, output, errors)] = torchrun(str(ROOT / "examples" / example))
+    assert code == 0, errors
+    first, second = (json.loads(line.split("variance")[1]) for line in output.splitlines() if "variance" in line)
+    assert first == second and 1.0 not in first
