@@ -60,6 +60,18 @@ class ExtendsTorchSync(nn.SyncBatchNorm):
         return super().forward(x).tanh()
 
 
+class PicklesItself(nn.BatchNorm2d):
+    def __init__(self, width):
+        super().__init__(width)
+        self.process_group = "mine"
+
+    def __getstate__(self):
+        return dict(vars(self))
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
 class OwnMaths(nn.BatchNorm2d):
     def forward(self, x):
         return x - x.mean((0, 2, 3), keepdim=True)

@@ -129,6 +129,17 @@ def test_everything_else_about_a_layer_is_kept():
         model(torch.randn(2, 3))
 
 
+def test_attributes_with_names_like_ours_are_kept():
+    assert convert(models.PicklesItself(3)).process_group == "mine"
+    layer = convert(models.CallsFunctional(3))
+    assert layer.name == "mine" and isinstance(layer.activation, nn.LeakyReLU)
+
+
+def test_data_parallel_is_not_left_unsynchronised_in_silence():
+    with pytest.warns(UserWarning, match="Use DistributedDataParallel"):
+        convert(nn.BatchNorm2d(3))._replicate_for_data_parallel()
+
+
 def test_torchs_spelling():
     assert isinstance(SyncBatchNorm.convert_sync_batchnorm(nn.BatchNorm3d(3)), SyncBatchNorm)
 
@@ -190,7 +201,7 @@ def test_bad_arguments_change_nothing(arguments):
     assert type(model.bn) is nn.BatchNorm2d
 
 
-@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.SyncBatchNorm, SyncBatchNorm, *SUBCLASSES])
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.SyncBatchNorm, SyncBatchNorm, models.PicklesItself, *SUBCLASSES])
 def test_converted_models_copy_and_pickle_by_public_paths(norm):
     model, x = convert(Block(norm)), torch.randn(4, 3, 5, 5)
     model(x)

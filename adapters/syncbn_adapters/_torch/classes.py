@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .intercept import run_intercepted, stock_forward
-from .layer import SyncBatchNorm
+from .layer import SyncBatchNorm, restore_site, with_site_saved
 
 _OTHERS_LAYERS = {
     ("torch.nn.modules.batchnorm", "SyncBatchNorm"),
@@ -40,7 +40,8 @@ def has_own_forward(cls: type[nn.Module]) -> bool:
 
 @functools.cache
 def converted_class(adapter: Any, plain: Any) -> type[SyncBatchNorm]:
-    members: dict[str, Any] = {"_plain_class": plain, "__reduce_ex__": _reduce, "__module__": adapter.__module__}
+    members: dict[str, Any] = {"_plain_class": plain, "__module__": adapter.__module__}
+    members.update(__reduce_ex__=_reduce, __setstate__=_set_state)
     stock = others_layer(plain)
     if plain is stock:  # replaced, not extended: DDP refuses torch's class in a CPU module
         return type("SyncBatchNorm", (adapter,), members)
@@ -76,4 +77,10 @@ def _reduce(layer: SyncBatchNorm, protocol: int) -> tuple[Any, ...]:
     cls: Any = type(layer)
     blank = cls._plain_class.__new__(cls._plain_class)
     vars(blank).update(vars(nn.Module()))
-    return adapter_class(cls).convert_sync_batchnorm, (blank,), layer.__getstate__()
+    return adapter_class(cls).convert_sync_batchnorm, (blank,), with_site_saved(layer.__getstate__())
+
+
+def _set_state(layer: Any, state: dict[str, Any]) -> None:
+    """The plain class may have a `__setstate__` of its own that never calls ours."""
+    layer._plain_class.__setstate__(layer, state)
+    restore_site(layer)

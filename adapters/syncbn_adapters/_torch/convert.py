@@ -127,7 +127,7 @@ def _may_reach_batch_norm(cls: type[nn.Module]) -> bool:
 
 
 def _is_users_or_batch_norm(function: types.FunctionType) -> bool:
-    return function.__name__ == "batch_norm" or not function.__module__.startswith("torch.")
+    return function.__name__ == "batch_norm" or not str(function.__module__).startswith("torch.")
 
 
 def _new_class(adapter: Any, module: Any) -> Any:

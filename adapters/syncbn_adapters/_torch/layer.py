@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -87,6 +88,8 @@ class SyncBatchNorm(_BatchNorm):  # not nn.SyncBatchNorm, which DDP refuses in a
     @property
     def process_group(self) -> Any:
         """The runtime's handle of the group that this layer was given; None if it has a scope."""
+        if "process_group" in vars(self):  # a converted subclass's own attribute
+            return vars(self)["process_group"]
         ranks = self._syncbn.request.ranks
         return None if ranks is None else self._runtime.process_group_of(ranks)
 
@@ -110,12 +113,33 @@ class SyncBatchNorm(_BatchNorm):  # not nn.SyncBatchNorm, which DDP refuses in a
         return ", ".join([super().extra_repr(), *(f"{key}={value!r}" for key, value in ours.items() if value)])
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**self.__dict__, "_syncbn": self._syncbn.saved()}
+        state = with_site_saved(self.__dict__)
         state.pop("_compiled_call_impl", None)  # as nn.Module does
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_syncbn": Site.restored(self._runtime, state["_syncbn"])})
+        super().__setstate__(state)
+        restore_site(self)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        if self.training:
+            warnings.warn(
+                "nn.DataParallel's replicas are not ranks, so syncbn does not synchronise them. "
+                "Use DistributedDataParallel, with one process for each device.",
+                stacklevel=2,
+            )
+        return super()._replicate_for_data_parallel()
+
+
+def with_site_saved(state: dict[str, Any]) -> dict[str, Any]:
+    site = state["_syncbn"]
+    return {**state, "_syncbn": site.saved() if isinstance(site, Site) else site}
+
+
+def restore_site(layer: SyncBatchNorm) -> None:
+    saved = vars(layer)["_syncbn"]
+    if not isinstance(saved, Site):
+        layer._syncbn = Site.restored(layer._runtime, saved)
 
 
 def _check_arguments(num_features: object, eps: object, momentum: object, activation: object, name: object) -> None:
