@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -38,3 +39,10 @@ def test_a_missing_runtime_says_how_to_get_it(monkeypatch, adapter):
         monkeypatch.setitem(sys.modules, framework, None)
     with pytest.raises(ImportError, match=r"(?i)install"):
         __import__(f"syncbn_adapters.{adapter}")
+
+
+def test_the_example_in_the_cores_manual_runs_without_a_framework():
+    page = (Path(__file__).parents[2] / "docs/core.md").read_text()
+    result = run(page.split("```python")[1].split("```")[0] + "import sys; print(*sys.modules)")
+    assert result.returncode == 0, result.stderr
+    assert not FRAMEWORKS & set(result.stdout.split())
