@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 import functools
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from fairscale.experimental.nn import SyncBatchNorm as FairscaleNorm
 from torch import nn
 
 from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather
@@ -31,10 +31,18 @@ def _ours(width: int, transport: str = "auto", **options: Any) -> SyncBatchNorm:
         return SyncBatchNorm(width, scope="global", **options)
 
 
+def _fairscale(width: int) -> nn.Module:
+    warnings.filterwarnings("ignore", module="fairscale")  # it predates several deprecations
+    from fairscale.experimental.nn import SyncBatchNorm as FairscaleNorm
+
+    layer: nn.Module = FairscaleNorm(width)
+    return layer
+
+
 def _norms(plain: MakeNorm = nn.BatchNorm2d) -> dict[str, MakeNorm]:
     return {
         "plain": plain,
-        "fairscale": FairscaleNorm,
+        "fairscale": _fairscale,
         "syncbn, shared memory": _ours,
         "syncbn, Gloo": functools.partial(_ours, transport="runtime"),
     }

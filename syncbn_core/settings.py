@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from typing import NamedTuple
 
+_VARIABLES = (
+    "BYTEPS_SYNC_BN_GLOBAL",
+    "BYTEPS_SKIP_SYNC_BN",
+    "SYNCBN_NODE",
+    "SYNCBN_TIMEOUT",
+    "SYNCBN_TRANSPORT",
+    "SYNCBN_KERNELS",
+    "SYNCBN_DEBUG",
+)
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 
@@ -32,44 +42,47 @@ class Settings(NamedTuple):
 
 
 def read_settings() -> Settings:
+    return _parse(*map(os.environ.get, _VARIABLES))
+
+
+@functools.lru_cache(maxsize=16)  # the public allgather reads them on every call
+def _parse(*texts: str | None) -> Settings:
+    sync_globally, skip, node, timeout, transport, kernels, debug = map(_Variable, _VARIABLES, texts)
     return Settings(
-        sync_globally=_flag("BYTEPS_SYNC_BN_GLOBAL"),
-        skip=bool(_flag("BYTEPS_SKIP_SYNC_BN")),
-        node=os.environ.get("SYNCBN_NODE", "").strip(),
-        timeout=_seconds("SYNCBN_TIMEOUT", 1800.0),
-        transport=_choice("SYNCBN_TRANSPORT", "auto", "runtime"),
-        kernels=_choice("SYNCBN_KERNELS", "auto", "native", "aten", "portable"),
-        debug=bool(_flag("SYNCBN_DEBUG")),
+        sync_globally=sync_globally.flag(),
+        skip=bool(skip.flag()),
+        node=node.given.strip(),
+        timeout=timeout.seconds(1800.0),
+        transport=transport.choice("auto", "runtime"),
+        kernels=kernels.choice("auto", "native", "aten", "portable"),
+        debug=bool(debug.flag()),
     )
 
 
-def _text(variable: str) -> str:
-    return os.environ.get(variable, "").strip().lower()
+class _Variable:
+    def __init__(self, name: str, given: str | None) -> None:
+        self._name = name
+        self.given = given or ""
+        self._text = self.given.strip().lower()
 
+    def _invalid(self, remedy: str) -> ValueError:
+        return ValueError(f"{self._name}={self.given!r} is not understood; set it to {remedy}, or unset it")
 
-def _invalid(variable: str, remedy: str) -> ValueError:
-    return ValueError(f"{variable}={os.environ[variable]!r} is not understood; set it to {remedy}, or unset it")
+    def flag(self) -> bool | None:
+        if self._text and self._text not in _TRUE + _FALSE:
+            raise self._invalid("1/0, true/false, yes/no or on/off")
+        return self._text in _TRUE if self._text else None
 
+    def choice(self, *choices: str) -> str:
+        if self._text and self._text not in choices:
+            raise self._invalid("one of " + ", ".join(choices))
+        return self._text or choices[0]
 
-def _flag(variable: str) -> bool | None:
-    text = _text(variable)
-    if text and text not in _TRUE + _FALSE:
-        raise _invalid(variable, "1/0, true/false, yes/no or on/off")
-    return text in _TRUE if text else None
-
-
-def _choice(variable: str, *choices: str) -> str:
-    text = _text(variable) or choices[0]
-    if text not in choices:
-        raise _invalid(variable, "one of " + ", ".join(choices))
-    return text
-
-
-def _seconds(variable: str, default: float) -> float:
-    try:
-        seconds = float(_text(variable) or default)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise _invalid(variable, "a positive number of seconds")
-    return seconds
+    def seconds(self, default: float) -> float:
+        try:
+            seconds = float(self._text or default)
+        except ValueError:
+            seconds = math.nan
+        if not 0 < seconds < math.inf:
+            raise self._invalid("a positive number of seconds")
+        return seconds

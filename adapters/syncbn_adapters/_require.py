@@ -10,6 +10,4 @@ def require(module: str, remedy: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(
-            f"syncbn needs {module} here, which cannot be imported ({error}). {remedy}"
-        ) from error
+        raise ImportError(f"syncbn needs {module} here, which cannot be imported ({error}). {remedy}") from error

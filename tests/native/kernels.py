@@ -39,9 +39,9 @@ class Kernels:
         extension.gradient_sums(self._plan(x), *map(activation, (dy, x, y, gated)), mean, *sums)
         return (*sums, gated)
 
-    def input_gradient(self, dy, x, mean, dy_factor, centred_factor, offset, in_place=False):
+    def input_gradient(self, dy, x, mean, scale, mean_dy, slope, in_place=False):
         dx = dy if in_place else self._blank_like(x)
-        extension.input_gradient(self._plan(x), *map(activation, (dy, x, dx)), mean, dy_factor, centred_factor, offset)
+        extension.input_gradient(self._plan(x), *map(activation, (dy, x, dx)), mean, scale, mean_dy, slope)
         return dx
 
     def _plan(self, x):

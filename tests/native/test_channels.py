@@ -82,6 +82,10 @@ def test_the_other_calls_check_their_sizes_too():
     for call in (
         lambda: extension.widen(memory(vector), 5, np.empty(5)),
         lambda: extension.widen(memory(vector), 4, np.empty(3)),
+        lambda: extension.narrow(vector, vector[:3], 4, memory(vector)),
+        lambda: extension.narrow(vector, None, 4, memory(vector[:3])),
+        lambda: extension.pack(vector, 1.0, vector, vector, 4, rows[0]),
+        lambda: extension.pack(np.ones(COUNT), 1.0, vector, vector, 4, rows[0, 1:]),
         lambda: extension.pool_gradients(rows, 2, 4, 1.0, vector[:3], np.empty((2, 4))),
         lambda: extension.pool_gradients(rows, 2, 4, 1.0, vector, np.empty(4)),
     ):

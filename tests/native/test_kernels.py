@@ -96,10 +96,10 @@ def check_gradient_sums(case, is_gated):
 
 def check_input_gradient(case, in_place):
     dy, gradient = case.array()
-    dy_factor, centred_factor, offset = case.vector(), case.vector(), case.vector()
-    dx = case.kernels.input_gradient(dy, case.x, case.mean, dy_factor, centred_factor, offset, in_place)
-    first, second = gradient * dy_factor[:, None], case.centred * centred_factor[:, None]
-    case.assert_elements(dx, first + second + offset[:, None], abs(first) + abs(second))
+    scale, mean_dy, slope = case.vector(), case.vector(), case.vector()
+    dx = case.kernels.input_gradient(dy, case.x, case.mean, scale, mean_dy, slope, in_place)
+    first, second = gradient * scale[:, None], case.centred * (scale * slope)[:, None]
+    case.assert_elements(dx, first - second - (scale * mean_dy)[:, None], abs(first) + abs(second))
 
 
 @st.composite

@@ -1,14 +1,10 @@
 """The native kernels behind the layer, on whatever shapes and strides hypothesis can make."""
 
-import types
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from syncbn_adapters.torch_distributed import SyncBatchNorm
-from tests.rig.oracle import TOLERANCE, check_step, make_batch, randomise
-
-ALONE = types.SimpleNamespace(rank=0, everyone=[0], device="cpu", share=lambda value: [value])
+from tests.rig.oracle import ALONE, TOLERANCE, check_step, make_batch, randomise
 
 
 @st.composite

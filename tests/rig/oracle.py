@@ -1,5 +1,6 @@
 """The oracle: torch's float64 batch norm on a group's joined batch. It shares no code with the product."""
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,8 @@ from torch.nn import functional
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 AT_LARGE_MEAN = 2e-3  # float32 at mean 1e4
+
+ALONE = SimpleNamespace(rank=0, everyone=[0], device="cpu", share=lambda value: [value])  # a job with no runtime
 
 
 class Batch(NamedTuple):

@@ -1,7 +1,6 @@
 """The layer with no runtime: promises 8 and 9, and bad input."""
 
 import pickle
-import types
 from pathlib import Path
 
 import pytest
@@ -12,9 +11,7 @@ from syncbn_adapters import _native, torch_distributed
 from syncbn_adapters._torch import kernels
 from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather, convert, merge_running_stats, revert
 from syncbn_core import SyncError
-from tests.rig.oracle import assert_close, assert_unchanged, check_step, make_batch, randomise, snapshot
-
-ALONE = types.SimpleNamespace(rank=0, everyone=[0], device="cpu", share=lambda value: [value])
+from tests.rig.oracle import ALONE, assert_close, assert_unchanged, check_step, make_batch, randomise, snapshot
 
 
 def test_the_public_names():

@@ -49,14 +49,18 @@ def input_gradient(
     x: _Activation,
     dx_out: _Activation,
     mean: _Vector,
-    dy_factor: _Vector,
-    centred_factor: _Vector,
-    offset: _Vector,
+    scale: _Vector,
+    mean_dy: _Vector,
+    slope: _Vector,
     /,
 ) -> None:
-    """dx = dy * dy_factor + (x - mean) * centred_factor + offset. `dx_out` may be `dy`."""
+    """dx = scale * (dy - mean_dy - slope * (x - mean)). `dx_out` may be `dy`."""
 
 def widen(tensor: _Tensor, width: int, out: _Vector, /) -> None: ...
+def narrow(values: _Vector, factors: _Vector | None, width: int, tensor_out: _Tensor, /) -> None: ...
+def pack(header: _Vector, count: float, first: _Vector, second: _Vector, width: int, out: _Vector, /) -> None:
+    """One message, laid out as in syncbn_core.message."""
+
 def pool_moments(
     rows: NDArray[np.float64],
     ranks: int,

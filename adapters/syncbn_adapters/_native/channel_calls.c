@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 /* No fused multiply-add: a rank without the extension takes the same steps in NumPy, and must get the same bits. */
 #if defined(__GNUC__) && !defined(__clang__)
@@ -86,6 +87,44 @@ static PyObject *widen(PyObject *Py_UNUSED(module), PyObject *args)
     return new_none();
 }
 
+static PyObject *narrow(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *values_object, *factors_object, *tensor_object;
+    Py_ssize_t width;
+    const double *values, *factors = NULL;
+    Vector tensor;
+    if (!PyArg_ParseTuple(args, "OOnO!:narrow", &values_object, &factors_object, &width, &PyTuple_Type, &tensor_object) ||
+        !read_width(width) ||
+        !read_doubles(values_object, "values", width, &values) ||
+        (factors_object != Py_None && !read_doubles(factors_object, "factors", width, &factors)) ||
+        !read_tensor(tensor_object, "tensor_out", width, &tensor))
+        return NULL;
+    for (long long c = 0; c < width; c++)
+        set(tensor, c, factors ? values[c] * factors[c] : values[c]);
+    return new_none();
+}
+
+static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *header_object, *first_object, *second_object, *out_object;
+    Py_ssize_t width;
+    const double *header, *first, *second;
+    double count, *out;
+    if (!PyArg_ParseTuple(args, "OdOOnO:pack", &header_object, &count, &first_object, &second_object, &width,
+                          &out_object) ||
+        !read_width(width) ||
+        !read_doubles(header_object, "header", HEADER_WORDS, &header) ||
+        !read_doubles(first_object, "first", width, &first) ||
+        !read_doubles(second_object, "second", width, &second) ||
+        !read_output_doubles(out_object, "out", VECTORS + 2 * width, &out))
+        return NULL;
+    memmove(out, header, HEADER_WORDS * sizeof(double));
+    out[COUNT] = count;
+    memmove(out + VECTORS, first, width * sizeof(double));
+    memmove(out + VECTORS + width, second, width * sizeof(double));
+    return new_none();
+}
+
 static PyObject *pool_moments(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *rows_object, *weight_object, *mean_object, *var_object, *counter_object, *momentum_object, *out_object;
@@ -152,6 +191,8 @@ static PyObject *pool_gradients(PyObject *Py_UNUSED(module), PyObject *args)
 
 PyMethodDef channel_functions[] = {
     {"widen", widen, METH_VARARGS, NULL},
+    {"narrow", narrow, METH_VARARGS, NULL},
+    {"pack", pack, METH_VARARGS, NULL},
     {"pool_moments", pool_moments, METH_VARARGS, NULL},
     {"pool_gradients", pool_gradients, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

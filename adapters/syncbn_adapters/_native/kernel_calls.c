@@ -2,6 +2,7 @@
 #include "calls.h"
 
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "passes.h"
@@ -161,22 +162,35 @@ static PyObject *gradient_sums(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *input_gradient(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *plan_object, *dy, *x, *dx, *mean, *dy_factor, *centred_factor, *offset;
+    PyObject *plan_object, *dy, *x, *dx, *mean, *scale, *mean_dy_object, *slope_object;
+    const double *mean_dy, *slope;
     Plan plan;
     Operands operands = {0};
     Affine affine = {0};
-    if (!PyArg_UnpackTuple(args, "input_gradient", 8, 8, &plan_object, &dy, &x, &dx, &mean, &dy_factor,
-                           &centred_factor, &offset) ||
+    if (!PyArg_UnpackTuple(args, "input_gradient", 8, 8, &plan_object, &dy, &x, &dx, &mean, &scale, &mean_dy_object,
+                           &slope_object) ||
         !read_plan(plan_object, &plan) ||
         !read_input(dy, "dy", &plan, &operands.other) ||
         !read_input(x, "x", &plan, &operands.x) ||
         !read_output(dx, "dx_out", &plan, &operands.out) ||
         !read_doubles(mean, "mean", plan.channels, &affine.mean) ||
-        !read_doubles(dy_factor, "dy_factor", plan.channels, &affine.other_scale) ||
-        !read_doubles(centred_factor, "centred_factor", plan.channels, &affine.scale) ||
-        !read_doubles(offset, "offset", plan.channels, &affine.shift))
+        !read_doubles(scale, "scale", plan.channels, &affine.other_scale) ||
+        !read_doubles(mean_dy_object, "mean_dy", plan.channels, &mean_dy) ||
+        !read_doubles(slope_object, "slope", plan.channels, &slope))
         return NULL;
-    return run_affine(&plan, &operands, &affine);
+    /* Multiplied out, it is the same affine map that normalize applies, with dy in the place of the residual. */
+    double *products = calloc(larger(plan.channels, 1), 2 * sizeof(double));
+    if (!products)
+        return PyErr_NoMemory();
+    for (size_t channel = 0; channel < plan.channels; channel++) {
+        products[channel] = -affine.other_scale[channel] * slope[channel];
+        products[plan.channels + channel] = -affine.other_scale[channel] * mean_dy[channel];
+    }
+    affine.scale = products;
+    affine.shift = products + plan.channels;
+    PyObject *result = run_affine(&plan, &operands, &affine);
+    free(products);
+    return result;
 }
 
 /* ---- Instruction sets ---- */

@@ -43,6 +43,10 @@ class SyncBatchNormFunction(torch.autograd.Function):
         return (*gradients, None, None, None, None, None)
 
 
+# Function.apply's Python half only serves torch.func, and costs a tenth of a small layer.
+_apply_directly = super(torch.autograd.Function, SyncBatchNormFunction).apply  # type: ignore[misc]
+
+
 def train_eagerly(
     site: Site,
     x: Tensor,
@@ -58,5 +62,6 @@ def train_eagerly(
     synced, recomputing = begin_forward(site, synced, x, mask is not None or residual is not None)
     step = Step(site, x, mask, eps, relu, synced)
     needs_grad = x.requires_grad and torch.is_grad_enabled()
-    y: Tensor = SyncBatchNormFunction.apply(x, weight, bias, residual, mask, step, running, needs_grad, recomputing)
+    apply = SyncBatchNormFunction.apply if torch._C._are_functorch_transforms_active() else _apply_directly
+    y: Tensor = apply(x, weight, bias, residual, mask, step, running, needs_grad, recomputing)
     return y

@@ -99,7 +99,7 @@ def _backward(
 ) -> list[Tensor]:
     step, statistics = _resume(x, mask, packed, receipt, relu_output is not None)
     dx, dweight, dbias, dresidual = step.backward(dy, x, mask, weight, bias, relu_output, statistics, tuple(needs))
-    # Inductor takes every output for aligned memory of its own, which it may reuse.
+    # Inductor takes every output for memory of its own, which it may reuse.
     vectors = [vector.clone() for vector in (dweight, dbias) if vector is not None]
     first, last = ([] if gradient is None else [_as_promised(gradient, x)] for gradient in (dx, dresidual))
     return first + vectors + last

@@ -27,9 +27,9 @@ def vector(values: Tensor) -> Tensor:
     return values
 
 
-def tensor(values: Tensor, like: Tensor) -> Tensor:
-    result: Tensor = cast(values, like.dtype)
-    return result
+def parameter_gradient(sums: Tensor, factors: Tensor | None, parameter: Tensor) -> Tensor:
+    gradient: Tensor = cast(sums if factors is None else sums * factors, parameter.dtype)
+    return gradient
 
 
 def message_dtype(values: Tensor) -> torch.dtype:

@@ -14,6 +14,7 @@ from .autograd import train_eagerly
 from .checks import check_extras, check_input
 from .kernels.base import working_dtype
 from .kernels.layout import laid_out_like
+from .kernels.recycle import pool
 from .records import Running
 from .site import Site
 from .unsynced import state
@@ -57,6 +58,8 @@ def sync_batch_norm(
     if not training and running is not None:
         if not compiling:
             site.seen.add(x.dim() if mask is None and residual is None else None)
+            if not torch.is_grad_enabled():  # not a frozen layer in the middle of a training step
+                pool.release()
         y = _evaluate(x, weight, bias, running, eps, mask)
     elif tracing or _leaves_this_process(x, compiling):
         mean, var, counter, momentum = running or (None, None, None, None)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -19,49 +23,58 @@ from .convert import check_model
 from .host import vector
 from .unsynced import state
 
+_HEADER_BYTES = 8 * HEADER_WORDS
+
 
 def allgather(runtime: Runtime, tensor: Tensor, scope: object, name: str | None) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
         raise TypeError(f"allgather got a {type(tensor).__name__}; pass a dense tensor")
     request = Request(check_scope(scope), None, read_settings())
-    tensor = tensor.detach()
     group = None if state.unsynced else find_group(runtime, request, "allgather", tensor.device)
     if group is None or group.alone:
-        return tensor.unsqueeze(0).clone()
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    call = group.single_call(
-        f"{'' if name is None else f'{name!r} '}of {dtype}{list(tensor.shape)}", Direction.ALLGATHER, 0
-    )
-    shape = (len(group.ranks), *tensor.shape)
-    if tensor.is_cpu or group.collective is None or not group.carries(call, tensor):
-        return _gather_bytes(group, call, tensor.cpu()).reshape(shape).to(tensor.device)
+        return tensor.detach().unsqueeze(0).clone()
+    call = group.single_call(_describe(name, tensor.dtype, tensor.shape), Direction.ALLGATHER, 0)
+    if tensor.is_cpu:
+        return _gather_bytes(group, call, tensor)
+    if group.collective is None or not group.carries(call, tensor):
+        return _gather_bytes(group, call, tensor.detach().cpu()).to(tensor.device)
     if group.settings.debug:
         group.compare_headers(call)
-    flat = tensor.reshape(-1).contiguous()
+    flat = tensor.detach().reshape(-1).contiguous()
     # Not every backend has every dtype, but only where memory is real can a tensor be seen as bytes.
     rows: Tensor = group.send(
         group.collective.allgather_on_device, call, flat.view(torch.uint8) if flat.is_cuda else flat
     )
-    return (rows.reshape(-1).view(tensor.dtype) if flat.is_cuda else rows).reshape(shape)
+    return (rows.reshape(-1).view(tensor.dtype) if flat.is_cuda else rows).reshape(len(group.ranks), *tensor.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _describe(name: str | None, dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{'' if name is None else f'{name!r} '}of {str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
 def _gather_bytes(group: Group, call: Call, tensor: Tensor) -> Tensor:
     """Any dtype, bit for bit, behind a header."""
-    start = 8 * HEADER_WORDS
-    message = np.empty(start + tensor.nbytes, np.uint8)
-    message[:start] = call.words.view(np.uint8)
-    result = torch.empty((len(group.ranks), *tensor.shape), dtype=tensor.dtype, device="cpu")
-    if tensor.numel():
-        torch.from_numpy(message[start:]).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    if type(tensor) is not Tensor or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    message = bytearray(call.agreed[:_HEADER_BYTES]) + _memory_of(tensor)
     if group.settings.debug:
         group.compare_headers(call)
-    rows = group.gather(call, message)
-    headers = rows[:, :start].tobytes()
+    rows = group.gather(call, np.frombuffer(message, np.uint8))
+    headers = rows[:, :_HEADER_BYTES].tobytes()
     if headers != call.agreed:
         group.check_headers(np.frombuffer(headers).reshape(-1, HEADER_WORDS))
-    if tensor.numel():
-        result.view(len(rows), -1).view(torch.uint8).copy_(torch.from_numpy(rows[:, start:]))
+    result = tensor.new_empty((len(rows), *tensor.shape))
+    np.ndarray((len(rows), tensor.nbytes), np.uint8, _memory_of(result))[:] = rows[:, _HEADER_BYTES:]
     return result
+
+
+def _memory_of(tensor: Tensor) -> Any:
+    """The bytes of a contiguous tensor, while it lives. `numpy()` lacks some dtypes, and pins the storage for good."""
+    address, nbytes = tensor.data_ptr(), tensor.nbytes
+    if nbytes and not address:
+        raise ValueError("allgather got a tensor whose storage has been freed")
+    return (ctypes.c_char * nbytes).from_address(address) if nbytes else bytearray()
 
 
 def merge_running_stats(runtime: Runtime, model: nn.Module) -> None:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,6 +19,19 @@ from syncbn_core.moments import blend_running_stats, inverse_std, is_usable
 from .._group import Call, Group
 from .records import Running, Statistics
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _quietly(function: _Function) -> _Function:
+    """Without NumPy's warnings: a non-finite batch is the loss scaler's business."""
+
+    @functools.wraps(function)
+    def quiet(*arguments: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(*arguments)
+
+    return cast(_Function, quiet)
+
 
 def vector(values: Tensor | Array) -> Array:
     if isinstance(values, Tensor):
@@ -23,12 +40,12 @@ def vector(values: Tensor | Array) -> Array:
     return values
 
 
-def tensor(values: Array, like: Tensor) -> Tensor:
-    if like.dtype == torch.float32:
-        return torch.from_numpy(values.astype(np.float32))
-    return torch.from_numpy(values).to(like.dtype)
+def parameter_gradient(sums: Tensor | Array, factors: Array | None, parameter: Tensor) -> Tensor:
+    gradient = torch.from_numpy(vector(sums))
+    return (gradient if factors is None else gradient * torch.from_numpy(factors)).to(parameter.dtype, copy=True)
 
 
+@_quietly
 def pool_moments(
     group: Group,
     call: Call | None,
@@ -60,6 +77,7 @@ def _update(running: Running, moments: Moments) -> None:
     running.var.data.copy_(torch.from_numpy(var))
 
 
+@_quietly
 def pool_sums(group: Group, call: Call | None, local: GradientSums) -> GradientSums:
     sums = GradientSums(vector(local.dy), vector(local.dy_centred))
     if call is None:
@@ -72,5 +90,6 @@ def pool_sums(group: Group, call: Call | None, local: GradientSums) -> GradientS
     return reduce_gradient_sums(read_gradient_sums(group.exchange(call, message), width))
 
 
+@_quietly
 def pool_gradients(group: Group, call: Call | None, local: GradientSums, statistics: Statistics) -> GradientFactors:
     return gradient_factors(pool_sums(group, call, local), statistics.count, statistics.invstd, statistics.scale)

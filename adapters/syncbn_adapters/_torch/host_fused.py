@@ -9,15 +9,15 @@ from torch import Tensor
 from syncbn_core import GradientSums, Moments
 from syncbn_core.arrays import Array
 from syncbn_core.backward import GradientFactors
-from syncbn_core.message import HEADER_WORDS
+from syncbn_core.message import HEADER_WORDS, VECTORS
 
 from .._group import Call, Group
 from .._native import extension
 from . import host
-from .host import pool_sums, tensor
+from .host import pool_sums
 from .records import Running, Statistics, is_plain_vector
 
-__all__ = ["pool_gradients", "pool_moments", "pool_sums", "tensor", "vector"]
+__all__ = ["parameter_gradient", "pool_gradients", "pool_moments", "pool_sums", "vector"]
 
 _NO_HEADER = np.zeros(HEADER_WORDS)
 
@@ -36,8 +36,18 @@ def vector(values: Tensor | Array) -> Array:
     return widened
 
 
+def parameter_gradient(sums: Tensor | Array, factors: Array | None, parameter: Tensor) -> Tensor:
+    if not is_plain_vector(parameter):
+        return host.parameter_gradient(sums, factors, parameter)
+    gradient = torch.empty_like(parameter)
+    extension.narrow(vector(sums), factors, len(sums), (gradient.data_ptr(), gradient.nbytes, gradient.itemsize))
+    return gradient
+
+
 def _gather(group: Group, call: Call | None, count: float, first: Array, second: Array) -> Array:
-    message = np.concatenate((_NO_HEADER if call is None else call.words, (count,), vector(first), vector(second)))
+    width = len(first)
+    message = np.empty(VECTORS + 2 * width)
+    extension.pack(_NO_HEADER if call is None else call.words, count, vector(first), vector(second), width, message)
     return message[None] if call is None else group.exchange(call, message)
 
 

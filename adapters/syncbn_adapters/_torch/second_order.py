@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,8 +24,7 @@ class _GroupSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, step: Step, direction: Direction) -> tuple[Tensor, Tensor]:
         ctx.step = step
-        with np.errstate(all="ignore"):
-            sums = step.side.pool_sums(step.group, step.call(direction, True, len(first)), GradientSums(first, second))
+        sums = step.side.pool_sums(step.group, step.call(direction, True, len(first)), GradientSums(first, second))
         return as_tensor(sums[0]).to(first.dtype, copy=True), as_tensor(sums[1]).to(first.dtype, copy=True)
 
     @staticmethod

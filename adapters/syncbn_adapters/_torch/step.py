@@ -61,10 +61,8 @@ class Step:
         """The group's statistics. This is the forward collective, and the only place where buffers move."""
         call = self.call(Direction.RECOMPUTED_FORWARD if recomputing else Direction.FORWARD, needs_grad, x.shape[1])
         local = self.kernels.moments(x, mask)
-        with np.errstate(all="ignore"):  # a non-finite batch is the loss scaler's business
-            pooled: Statistics = self.side.pool_moments(
-                self.group, call, x, local, weight, None if recomputing else running, self.eps
-            )
+        moved = None if recomputing else running
+        pooled: Statistics = self.side.pool_moments(self.group, call, x, local, weight, moved, self.eps)
         return pooled
 
     def normalize(
@@ -88,17 +86,13 @@ class Step:
         needs_input, needs_weight, needs_bias, needs_residual = needs[:4]
         side, kernels = self.side, self.kernels
         sums, dy = kernels.gradient_sums(dy, x, mask, statistics.mean, relu_output)
-        dx = dweight = dbias = None
-        with np.errstate(all="ignore"):
-            if needs_input:
-                call = self.call(Direction.BACKWARD, True, x.shape[1])
-                factors = side.pool_gradients(self.group, call, sums, statistics)
-                reuse_dy = relu_output is not None and not needs_residual
-                dx = kernels.input_gradient(dy, x, mask, statistics.mean, factors, reuse_dy)
-            if needs_weight:
-                dweight = side.tensor(side.vector(sums.dy_centred) * statistics.invstd, weight)
-            if needs_bias:
-                dbias = side.tensor(side.vector(sums.dy), bias)
+        dx = None
+        if needs_input:
+            factors = side.pool_gradients(self.group, self.call(Direction.BACKWARD, True, x.shape[1]), sums, statistics)
+            reuse_dy = relu_output is not None and not needs_residual
+            dx = kernels.input_gradient(dy, x, mask, statistics.mean, factors, reuse_dy)
+        dweight = side.parameter_gradient(sums.dy_centred, statistics.invstd, weight) if needs_weight else None
+        dbias = side.parameter_gradient(sums.dy, None, bias) if needs_bias else None
         return dx, dweight, dbias, dy if needs_residual else None
 
 

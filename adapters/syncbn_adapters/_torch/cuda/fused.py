@@ -11,12 +11,12 @@ from syncbn_core.message import VECTORS, message_length
 
 from ..._group import Call, Group
 from .. import device
-from ..device import pool_sums, tensor, vector
+from ..device import parameter_gradient, pool_sums, vector
 from ..kernels.base import beside, working_dtype
 from ..records import Running, Statistics, is_plain_vector
 from .nvrtc import Launch, launcher
 
-__all__ = ["pool_gradients", "pool_moments", "pool_sums", "tensor", "vector"]
+__all__ = ["parameter_gradient", "pool_gradients", "pool_moments", "pool_sums", "vector"]
 
 _IS_DOUBLE = {torch.float32: 0, torch.float64: 1}
 

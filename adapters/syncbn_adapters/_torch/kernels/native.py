@@ -13,6 +13,7 @@ from syncbn_core.backward import GradientFactors
 from ..._native import extension
 from .base import Kernels
 from .layout import DTYPE_CODES, dense
+from .recycle import pool
 
 _Plan = tuple[int, int, int, int, int]
 
@@ -38,7 +39,6 @@ class NativeKernels(Kernels):
     name = "native"
 
     def moments(self, x: Tensor, mask: Tensor | None) -> Moments:
-        assert extension is not None
         x, plan = _dense(x)
         _, outer, channels, inner, _ = plan
         mean, m2 = np.empty(channels), np.empty(channels)
@@ -55,10 +55,9 @@ class NativeKernels(Kernels):
         residual: Tensor | None,
         relu: bool,
     ) -> Tensor:
-        assert extension is not None
         x, plan = _dense(x)
         residual = None if residual is None else _matching(residual, x)
-        y = torch.empty_like(x)
+        y = pool.empty_like(x, forward=True)
         added = None if residual is None else _memory(residual)
         extension.normalize(plan, _memory(x), added, _memory(y), mean, scale, shift, relu)
         return y
@@ -66,27 +65,21 @@ class NativeKernels(Kernels):
     def gradient_sums(
         self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Array, relu_output: Tensor | None
     ) -> tuple[GradientSums, Tensor]:
-        assert extension is not None
         x, plan = _dense(x)
         dy = _matching(dy, x)
         sums = GradientSums(np.empty(plan[2]), np.empty(plan[2]))
         if relu_output is None:
             extension.gradient_sums(plan, _memory(dy), _memory(x), None, None, mean, *sums)
             return sums, dy
-        y, gated = _matching(relu_output, x), torch.empty_like(x)
+        y, gated = _matching(relu_output, x), pool.empty_like(x, forward=False)
         extension.gradient_sums(plan, _memory(dy), _memory(x), _memory(y), _memory(gated), mean, *sums)
         return sums, gated
 
     def input_gradient(
         self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Array, factors: GradientFactors, reuse_dy: bool
     ) -> Tensor:
-        assert extension is not None
         x, plan = _dense(x)
         dy = _matching(dy, x)
-        dx = dy if reuse_dy else torch.empty_like(x)
-        scale, mean_dy, slope = factors
-        minus = -scale
-        extension.input_gradient(
-            plan, _memory(dy), _memory(x), _memory(dx), mean, scale, minus * slope, minus * mean_dy
-        )
+        dx = dy if reuse_dy else pool.empty_like(x, forward=False)
+        extension.input_gradient(plan, _memory(dy), _memory(x), _memory(dx), mean, *factors)
         return dx
