@@ -44,7 +44,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
 
 
 # Function.apply's Python half only serves torch.func, and costs a tenth of a small layer.
-_apply_directly = super(torch.autograd.Function, SyncBatchNormFunction).apply  # type: ignore[misc]
+_apply_directly = super(torch.autograd.Function, SyncBatchNormFunction).apply
 
 
 def train_eagerly(
