@@ -76,6 +76,7 @@ def _rank(rank: int, size: int, store: Path) -> None:
     if rank == 0:
         setting = "one rank sending through NCCL" if size == 1 else "two ranks sharing the GPU over Gloo"
         print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, {setting}\n\n{table(rows)}", flush=True)
+    dist.barrier()
     dist.destroy_process_group()
 
 

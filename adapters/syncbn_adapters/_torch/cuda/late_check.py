@@ -6,8 +6,8 @@ That needs no CUDA call, so a background thread can keep watch while the main on
 
 from __future__ import annotations
 
+import atexit
 import threading
-import time
 import weakref
 from collections import deque
 from typing import ClassVar, NamedTuple
@@ -27,6 +27,14 @@ _NOT_YET = -123456.789  # no header word, and too odd to be anyone else's data
 _SLOTS_AT_ONCE = 32
 _LOOK_EVERY = 0.25  # seconds
 
+_exiting = threading.Event()
+
+
+def _dismiss(watcher: threading.Thread) -> None:
+    """A daemon thread that frees a tensor while Python shuts down aborts the process."""
+    _exiting.set()
+    watcher.join()
+
 
 class _Slot(NamedTuple):
     pinned: Tensor
@@ -41,7 +49,9 @@ class LateCheck:
         check = cls._all.get(group)
         if check is None:
             check = cls._all[group] = cls(group)
-            threading.Thread(target=check._keep_watch, name="syncbn-late-check", daemon=True).start()
+            watcher = threading.Thread(target=check._keep_watch, name="syncbn-late-check", daemon=True)
+            watcher.start()
+            atexit.register(_dismiss, watcher)
         return check
 
     def __init__(self, group: Group) -> None:
@@ -99,8 +109,12 @@ class LateCheck:
                 log.error("syncbn: %s", group.fault)  # there may be no later call to raise it
 
     def _keep_watch(self) -> None:
-        while (group := self._group()) is not None:
+        last_look = False
+        while not last_look:
+            last_look = _exiting.wait(_LOOK_EVERY)
+            group = self._group()
+            if group is None:
+                return
             with self._lock:
                 self._look(group)
             del group
-            time.sleep(_LOOK_EVERY)
