@@ -94,18 +94,18 @@ _WORKS: dict[str, Callable[[], dict[str, Run]]] = {
 
 
 def _measure(work: str, rounds: int) -> Iterator[Row]:
-    yield race(work, _WORKS[work](), rounds, dist.barrier)
+    yield race(work, _WORKS[work](), rounds)
 
 
 def _measure_two_threads(work: str, rounds: int) -> Iterator[Row]:
     data = Activations(resnet50_shapes())
-    yield race(work, {"plain": stack(data, nn.BatchNorm2d), "syncbn": stack(data, _ours)}, rounds, dist.barrier)
+    yield race(work, {"plain": stack(data, nn.BatchNorm2d), "syncbn": stack(data, _ours)}, rounds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the rows whose name holds this text")
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--no-runtimes", action="store_true", help="leave out Horovod and BytePS, which must be built")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="for cpu.json and cpu.png")
     options = parser.parse_args()

@@ -40,7 +40,7 @@ def _to_completion(run: Run) -> Run:
     return finish
 
 
-def _races(norms: dict[str, MakeNorm], rounds: int, line_up: Any) -> Iterator[Row]:
+def _races(norms: dict[str, MakeNorm], rounds: int) -> Iterator[Row]:
     large = [(64, 256, 56, 56)] * 10
     works: dict[str, dict[str, Any]] = {
         "50 layers of (2,256,14,14)": {"shapes": [(2, 256, 14, 14)] * 50},
@@ -50,9 +50,9 @@ def _races(norms: dict[str, MakeNorm], rounds: int, line_up: Any) -> Iterator[Ro
     }
     for work, options in works.items():
         data = Activations(**options, device="cuda")
-        yield race(work, {name: _to_completion(stack(data, norm)) for name, norm in norms.items()}, rounds, line_up)
+        yield race(work, {name: _to_completion(stack(data, norm)) for name, norm in norms.items()}, rounds)
     steps = {name: _to_completion(training_step(norm, 8, "cuda")) for name, norm in norms.items()}
-    yield race("ResNet-50 training step, 8 images", steps, rounds, line_up)
+    yield race("ResNet-50 training step, 8 images", steps, rounds)
 
 
 def _rank(rank: int, size: int, store: Path) -> None:
@@ -66,13 +66,13 @@ def _rank(rank: int, size: int, store: Path) -> None:
                 "syncbn": ours,
                 "plain BatchNorm": functools.partial(nn.BatchNorm2d, device="cuda"),
             }
-            rows = list(_races(norms, 21, lambda: None))
+            rows = list(_races(norms, 21))
     else:
         norms = {
             "torch.nn.SyncBatchNorm": functools.partial(nn.SyncBatchNorm, device="cuda"),
             "syncbn": functools.partial(SyncBatchNorm, device="cuda", scope="global"),
         }
-        rows = list(_races(norms, 5, dist.barrier))
+        rows = list(_races(norms, 5))
     if rank == 0:
         setting = "one rank sending through NCCL" if size == 1 else "two ranks sharing the GPU over Gloo"
         print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, {setting}\n\n{table(rows)}", flush=True)

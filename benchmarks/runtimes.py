@@ -57,11 +57,11 @@ def _rank(runtime: str, rounds: str, output: str) -> None:
         "syncbn, shared memory": stack(data, functools.partial(ours, "auto")),
         f"syncbn, {NAMES[runtime]}": stack(data, functools.partial(ours, "runtime")),
     }
-    line_up = functools.partial(adapter.allgather, torch.zeros(1), scope="global")
-    row = race(f"ResNet-50's 53 layers under {NAMES[runtime]}", contenders, int(rounds), line_up)
+    gather = functools.partial(adapter.allgather, scope="global")
+    row = race(f"ResNet-50's 53 layers under {NAMES[runtime]}", contenders, int(rounds), gather)
     if library.rank() == 0:
         Path(output).write_text(json.dumps(row))
-    line_up()
+    gather(torch.zeros(1))  # so that no rank shuts the runtime down under another
     library.shutdown()
 
 

@@ -31,7 +31,7 @@ def _one_size(images: int) -> Iterator[Row]:
     stack(Activations([(2, 256, 2, 2)]), SyncBatchNorm)()  # set-up and imports, which are no part of the peak
     data = Activations([(images, 256, 56, 56)])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    row = race(f"({images},256,56,56)", {"syncbn": stack(data, SyncBatchNorm)}, 15, dist.barrier)
+    row = race(f"({images},256,56,56)", {"syncbn": stack(data, SyncBatchNorm)}, 15)
     peak = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     yield {**row, "input_bytes": data.inputs[0].nbytes, "peak_bytes": peak}
 
@@ -140,7 +140,7 @@ def _node_rank(folder: str) -> None:
     dist.init_process_group("gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=4)
     data = Activations(resnet50_shapes())
     runs = {scope: stack(data, functools.partial(SyncBatchNorm, scope=scope)) for scope in ("node", "global")}
-    row = race("ResNet-50's 53 layers on 2 + 2 ranks", runs, 15, dist.barrier)
+    row = race("ResNet-50's 53 layers on 2 + 2 ranks", runs, 15)
     row["link_bytes"] = {}
     for scope, run in runs.items():
         dist.barrier()

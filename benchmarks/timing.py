@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .work import Run
@@ -16,9 +17,16 @@ from .work import Run
 Row = dict[str, Any]
 
 
-def race(work: str, contenders: Mapping[str, Run], rounds: int, line_up: Callable[[], object]) -> Row:
-    """Each round runs every contender once, so that drift hits all alike. `line_up` is a barrier.
+def over_gloo(tensor: Tensor) -> Tensor:
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return torch.stack(parts)
 
+
+def race(work: str, contenders: Mapping[str, Run], rounds: int, gather: Callable[[Tensor], Tensor] = over_gloo) -> Row:
+    """Each round runs every contender once, so that drift hits all alike. `gather` is a global allgather.
+
+    A run lasts until its slowest rank is done, as a step of a job does.
     The order changes from round to round, the same on all ranks, since each run leaves the heap to the next.
     """
     saved = {name: _saved_bytes(run) for name, run in contenders.items()}  # also the warm-up
@@ -26,10 +34,10 @@ def race(work: str, contenders: Mapping[str, Run], rounds: int, line_up: Callabl
     order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(contenders), len(contenders)):
-            line_up()
+            gather(torch.zeros(1))  # a barrier
             start = time.perf_counter()
             contenders[name]()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(float(gather(torch.tensor(time.perf_counter() - start)).max()))
     results = {}
     for name, times in seconds.items():
         low, median, high = (1000 * quartile for quartile in statistics.quantiles(times, n=4))
