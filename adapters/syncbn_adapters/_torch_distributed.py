@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import socket
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -20,6 +21,7 @@ from syncbn_core.scope import Ranks
 
 _SLICE = timedelta(seconds=0.1)
 _GRACE = 30  # seconds by which a backend's own time limit follows ours, which explains itself better
+_EXIT_PAUSE = 0.1  # seconds
 _CPU = torch.device("cpu")
 # How torch and its backends say that they lack a call or a device, as opposed to failing at one.
 _REFUSALS = ("no backend type", "not support", "unsupported", "not implemented", "invalid device", "could not run")
@@ -172,7 +174,13 @@ class TorchDistributed(Runtime):
 
     def __init__(self) -> None:
         self._world: _World | None = None
-        atexit.register(self._forget)  # Gloo's threads may abort a process that lets go of them any later
+        atexit.register(self._before_exit)
+
+    def _before_exit(self) -> None:
+        """Gloo's threads need the GIL to free the last collective's tensors, and abort once Python is shutting down."""
+        if self._world is not None:
+            self._forget()
+            time.sleep(_EXIT_PAUSE)
 
     def _forget(self) -> None:
         if self._world is not None:
