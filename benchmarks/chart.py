@@ -20,7 +20,8 @@ def save_chart(rows: Sequence[Row], path: Path) -> None:
     for index, (name, colour) in enumerate(_COLOURS.items()):
         ratios = [row["results"][name]["median_ms"] / row["results"]["plain"]["median_ms"] for row in rows]
         positions = [position + (index - 1) * _BAR for position in range(len(rows))]
-        axes.bar_label(axes.barh(positions, ratios, _BAR, color=colour, label=name), fmt="%.2f", padding=3, size=9)
+        bars = axes.barh(positions, ratios, _BAR, color=colour, label=name)
+        axes.bar_label(bars, fmt="%.2f", padding=3, size=9, bbox={"color": "white", "pad": 0.5})
     axes.axvline(1, color="black", linewidth=1, linestyle="--", label="plain, unsynchronised", zorder=0)
     axes.set_yticks(range(len(rows)), [row["work"] for row in rows])
     axes.invert_yaxis()

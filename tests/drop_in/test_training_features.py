@@ -126,3 +126,32 @@ def test_statistics_are_per_micro_batch_under_gradient_accumulation(job):
     with replica.no_sync():
         for seed in range(2):
             check_step(job, layer, unequal_batches(job, seed=seed), call=replica)
+
+
+@pytest.mark.layout("2+2")
+def test_group_sizes_under_ddp(job):
+    layer, first = randomise(job.layer(scope=2)), job.rank // 2 * 2
+    replica = nn.parallel.DistributedDataParallel(layer, broadcast_buffers=False)
+    for seed in range(2):
+        batches = [make_batch(rank, (2, 3), seed=seed) for rank in job.everyone]
+        with replica.no_sync():  # the oracle wants each rank's share of the weight gradient
+            check_step(job, layer, batches, [first, first + 1], call=replica)
+    with pytest.raises(ValueError, match="scope=3 does not divide"):
+        job.api.convert(nn.BatchNorm1d(3), scope=3)
+
+
+def test_sequences_of_lengths_five_and_two(job):
+    mask = torch.arange(5) < torch.tensor([[5], [2]])
+    batches = [make_batch(rank, (2, 3, 5)) for rank in job.everyone]
+    batches = [batch._replace(x=batch.x.masked_fill(~mask[:, None], torch.nan), mask=mask) for batch in batches]
+    y, dx = check_step(job, randomise(job.layer()), batches)
+    assert not y[1, :, 2:].any() and not dx[1, :, 2:].any()
+
+
+def test_an_optimizer_built_before_converting_still_trains_the_layer(job):
+    model = randomise(nn.BatchNorm2d(3))
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=1), exact(model.weight)
+    x, dy, _, _ = unequal_batches(job)[job.rank]
+    job.api.convert(model, scope="global")(x).backward(dy)
+    optimizer.step()
+    assert_close(model.weight, before - model.weight.grad, TOLERANCE[torch.float32])
