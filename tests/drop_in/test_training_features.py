@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -42,8 +43,20 @@ def test_the_recomputation_of_an_unsynced_forward_is_unsynced(job):
         with job.api.unsynced():
             return checkpoint(layer, x, use_reentrant=False)
 
-    if job.rank == 0:
-        check_step(job, layer, unequal_batches(job), [0], call=call)
+    warnings.simplefilter("error")
+    for _ in range(2):
+        if job.rank == 0:
+            check_step(job, layer, unequal_batches(job), [0], call=call)
+        check_step(job, layer, unequal_batches(job), call=functools.partial(checkpoint, layer, use_reentrant=False))
+
+
+def test_a_recomputation_that_could_be_of_either_kind_is_reported(job):
+    layer, x = job.layer(name="bn"), unequal_batches(job)[job.rank].x.requires_grad_()
+    y = checkpoint(layer, x, use_reentrant=False)
+    with job.api.unsynced():
+        layer(x)
+    with pytest.warns(UserWarning, match="layer 'bn' is being recomputed after forward passes both inside and outside"):
+        y.sum().backward()
 
 
 @pytest.mark.sweep("kernels")

@@ -49,7 +49,9 @@ class Site:
         self.identity = Identity(name or path, origin)
         self.relu = relu
         self.solo = Group((0,), 0, settings)
-        self.last_synced = True  # whether the last forward was outside unsynced(), which its recomputation follows
+        # For activation checkpointing: whether the latest forward was outside unsynced(), whether it has been
+        # recomputed, and whether the forwards since the recomputation before it were of both kinds.
+        self.last_synced, self.recomputed, self.mixed = True, True, False
         self.seen: set[int | None] = set()  # input ranks, for `revert`; None stands for a mask or a residual
         number = next(_numbers)
         _sites[number] = self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -104,7 +105,17 @@ def as_tensor(values: Array) -> Tensor:
 def begin_forward(site: Site, synced: bool, x: Tensor, extras: bool) -> tuple[bool, bool]:
     """Whether this forward synchronises, and whether it is a checkpoint's recomputation of an earlier one."""
     if torch._C._current_graph_task_id() != -1:  # inside a backward pass
-        return site.last_synced, True
-    site.last_synced = synced
+        # An unsynced() around the checkpoint has ended by now, so follow the latest forward.
+        if site.mixed and synced:
+            warnings.warn(
+                f"{site.identity} is being recomputed after forward passes both inside and outside unsynced(), and "
+                f"takes the checkpoint to have been {'outside' if site.last_synced else 'inside'}, like the latest. If "
+                "it was not, the gradients are wrong: run each kind's backward pass before the other's forward.",
+                stacklevel=2,
+            )
+        site.recomputed = True
+        return synced and site.last_synced, True
+    site.mixed = not site.recomputed and (site.mixed or synced != site.last_synced)
+    site.last_synced, site.recomputed = synced, False
     site.seen.add(None if extras else x.dim())
     return synced, False
