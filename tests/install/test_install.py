@@ -60,7 +60,7 @@ def test_from_a_wheel(source, tmp_path):
 
 
 def test_from_a_git_url(source, tmp_path):
-    assert_demo_runs(install(f"syncbn @ git+{source.as_uri()}", tmp_path), tmp_path, "native", "shared memory")
+    assert_demo_runs(install(f"git+{source.as_uri()}", tmp_path), tmp_path, "native", "shared memory")
 
 
 def test_with_no_compiler(source, tmp_path):
