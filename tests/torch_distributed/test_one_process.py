@@ -145,6 +145,13 @@ def test_bad_arguments(arguments, error, words):
         SyncBatchNorm(**{"num_features": 3, **arguments})
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+def test_a_nested_tensor_is_pointed_to_masks(layout):
+    with pytest.raises(TypeError, match="nested tensor; pad it, and pass mask="):
+        SyncBatchNorm(3)(torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=layout))
+
+
 def test_a_misspelt_flag_stops_the_first_layer(monkeypatch):
     monkeypatch.setenv("BYTEPS_SYNC_BN_GLOBAL", "ture")
     for build in (lambda: SyncBatchNorm(3), lambda: convert(nn.BatchNorm1d(3))):

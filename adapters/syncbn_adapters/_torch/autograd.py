@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from .checks import check_transforms, check_upstream_gradient
 from .records import Running
 from .second_order import differentiable_backward
 from .site import Site
@@ -37,6 +39,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        check_upstream_gradient(ctx.step.site, dy)
         backward = differentiable_backward if torch.is_grad_enabled() else Step.backward
         x, mask, weight, bias, relu_output = ctx.saved_tensors
         gradients = backward(ctx.step, dy, x, mask, weight, bias, relu_output, ctx.statistics, ctx.needs_input_grad)
@@ -59,9 +62,10 @@ def train_eagerly(
     relu: bool,
     synced: bool,
 ) -> Tensor:
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        check_transforms(site, x, weight, bias, residual)
     synced, recomputing = begin_forward(site, synced, x, mask is not None or residual is not None)
     step = Step(site, x, mask, eps, relu, synced)
     needs_grad = x.requires_grad and torch.is_grad_enabled()
-    apply = SyncBatchNormFunction.apply if torch._C._are_functorch_transforms_active() else _apply_directly
-    y: Tensor = apply(x, weight, bias, residual, mask, step, running, needs_grad, recomputing)
+    y: Tensor = _apply_directly(x, weight, bias, residual, mask, step, running, needs_grad, recomputing)
     return y

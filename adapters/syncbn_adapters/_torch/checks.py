@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from syncbn_core.arrays import check_mask
 
@@ -14,9 +15,9 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 def check_input(site: Site, x: Tensor, width: int, vectors: tuple[Tensor | None, ...]) -> None:
     if not isinstance(x, Tensor):
-        raise TypeError(
-            f"{site.identity} got a {type(x).__name__}, not a tensor. To trace with torch.fx, revert() the model first."
-        )
+        raise TypeError(f"{site.identity} got a {type(x).__name__}, not a tensor; convert it with torch.as_tensor()")
+    if x.is_nested:
+        raise TypeError(f"{site.identity} got a nested tensor; pad it, and pass mask= to leave the padding out")
     shape = x.shape
     if len(shape) < 2:
         raise ValueError(
@@ -42,6 +43,28 @@ def check_input(site: Site, x: Tensor, width: int, vectors: tuple[Tensor | None,
                 f"but has one of shape {tuple(vector.shape)} on {vector.device}; move the model with .to(), and keep "
                 "num_features in step with them"
             )
+
+
+def check_transforms(site: Site, *inputs: Tensor | None) -> None:
+    """Call it while torch.func or forward-mode AD is active. Neither can see through a collective."""
+    if torch._C._are_functorch_transforms_active():
+        transform = "a torch.func transform"
+    elif any(value is not None and unpack_dual(value).tangent is not None for value in inputs):
+        transform = "forward-mode AD"
+    else:
+        return
+    raise NotImplementedError(
+        f"{site.identity} cannot take batch statistics under {transform}. Use torch.autograd.grad(), with "
+        "create_graph=True if need be; or use running statistics in eval mode, or revert() the model."
+    )
+
+
+def check_upstream_gradient(site: Site, dy: Tensor) -> None:
+    if torch._C._functorch.is_legacy_batchedtensor(dy) or torch._C._functorch.is_batchedtensor(dy):
+        raise NotImplementedError(
+            f"{site.identity} got a batch of gradients, which cannot be synchronised. Leave is_grads_batched and "
+            "vectorize false, and do not vmap over backward."
+        )
 
 
 def check_extras(site: Site, x: Tensor, mask: Tensor | None, residual: Tensor | None) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import syncbn_core
 
@@ -78,11 +80,17 @@ def sync_batch_norm(
 
 
 def _leaves_this_process(x: Tensor, compiling: bool) -> bool:
-    """Under export, and on tensors that have only a shape, there is nothing to synchronise."""
+    """Under export or make_fx, and on tensors that have only a shape, there is nothing to synchronise."""
     if compiling:
         # Not is_exporting(): some versions of Dynamo take that to be true under torch.compile as well.
         return bool(getattr(torch.compiler, "_is_exporting_flag", False))
+    if torch._C._len_torch_dispatch_stack() and _is_recorded_by_make_fx():
+        return True  # such a tracer would see our outputs allocated, but not written
     return x.is_meta or (type(x) is not Tensor and isinstance(x, torch._subclasses.FakeTensor))
+
+
+def _is_recorded_by_make_fx() -> bool:
+    return any(isinstance(mode, ProxyTorchDispatchMode) for mode in _get_current_dispatch_mode_stack())
 
 
 def _evaluate(

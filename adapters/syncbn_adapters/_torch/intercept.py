@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .functional import sync_batch_norm
+from .fx import record_call
 from .layer import SyncBatchNorm
 from .records import Running
 
@@ -60,6 +62,8 @@ def run_intercepted(
     kwargs: dict[str, Any],
     mask: Tensor | None,
 ) -> Any:
+    if args and isinstance(args[0], Proxy):
+        return record_call(layer, args, {"mask": mask, **kwargs})
     # The subclass counts the batch before anyone knows whether it is usable, or only a recomputation. Our operator
     # counts on a copy, and if that does not move, the subclass's count is taken back.
     counter = layer.num_batches_tracked if layer.training else None

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import numbers
 import warnings
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from syncbn_core.collective import Runtime
 
 from .functional import sync_batch_norm
+from .fx import record_call
 from .records import Running
 from .site import Site, calling_line, describe_group
 
@@ -64,6 +66,8 @@ class SyncBatchNorm(_BatchNorm):  # not nn.SyncBatchNorm, which DDP refuses in a
 
     def forward(self, input: Tensor, *, mask: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
         """`mask` has the input's shape without the channel axis, and is True where a value counts."""
+        if isinstance(input, Proxy):
+            return cast(Tensor, record_call(self, (input,), {"mask": mask, "residual": residual}))
         self._check_input_dim(input)
         training = self.training
         running = None
@@ -120,6 +124,9 @@ class SyncBatchNorm(_BatchNorm):  # not nn.SyncBatchNorm, which DDP refuses in a
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         restore_site(self)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(f"{self._syncbn.identity} cannot be scripted while it synchronises; call revert(model) first")
 
     def _replicate_for_data_parallel(self) -> Any:
         if self.training:

@@ -15,7 +15,12 @@ _PLAIN_DTYPES = (torch.float32, torch.float64)
 
 def is_plain_vector(values: Tensor) -> bool:
     """Whether compiled code can read and write it through its address."""
-    return values.dtype in _PLAIN_DTYPES and type(values) in _PLAIN_TYPES and values.is_contiguous()
+    return (
+        values.dtype in _PLAIN_DTYPES
+        and type(values) in _PLAIN_TYPES
+        and values.is_contiguous()
+        and not values.is_neg()
+    )
 
 
 class Running(NamedTuple):

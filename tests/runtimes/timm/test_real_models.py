@@ -9,6 +9,8 @@ import pytest
 import timm
 import torch
 from torch import nn
+from torchvision.models import resnet18
+from torchvision.models.feature_extraction import create_feature_extractor
 
 from tests.drop_in.models import check_against_one_process
 from tests.rig.cluster import ROOT
@@ -35,6 +37,15 @@ def test_a_timm_model_matches_itself_and_reverts_exactly(job, name, layers):
     assert_unchanged(model, state)
     assert torch.equal(model(x), expected)
     assert_close(torch.jit.script(model)(x), expected, 1e-12)
+
+
+@pytest.mark.layout("2")
+def test_a_feature_extractor_cut_from_a_converted_model(job):
+    def wrap(model):
+        extractor = create_feature_extractor(model, ["layer1.0.bn2", "fc"])
+        return lambda x: extractor(x)["fc"]
+
+    check_against_one_process(job, resnet18(num_classes=7), wrap=wrap, steps=1, tolerance=1e-10, trailing=(3, 48, 48))
 
 
 @pytest.mark.layout("2")

@@ -8,6 +8,20 @@ from torch import Tensor
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}  # as our kernels know them
 
 
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+def holds_its_values(tensor: Tensor) -> bool:
+    """Whether its memory is what it stands for. torch negates and zeroes lazily, and a subclass may wrap another."""
+    return type(tensor).__torch_dispatch__ is _NO_DISPATCH and not tensor.is_neg() and not tensor._is_zerotensor()
+
+
+def written_out(tensor: Tensor, like: Tensor) -> Tensor:
+    """A plain copy, with the strides of the dense `like`."""
+    copy = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    return copy.copy_(tensor)
+
+
 def is_channels_last(x: Tensor) -> bool:
     """Also true of a slice of a channels-last tensor, so that its copy stays channels-last."""
     if x.is_contiguous() or x.dim() < 3:
@@ -29,7 +43,7 @@ def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
 
 
 def dense(x: Tensor) -> tuple[Tensor, int, int, int]:
-    """`x`, copied only if it has gaps, and its memory's sizes as [outer, channels, inner]."""
+    """`x`, copied only if it has gaps or is lazy, and its memory's sizes as [outer, channels, inner]."""
     shape = x.shape
     outer, channels = shape[0], shape[1]
     count = x.numel() // channels
@@ -38,6 +52,8 @@ def dense(x: Tensor) -> tuple[Tensor, int, int, int]:
         x = arranged(x, channels_last)
         if channels_last:
             outer = count
+    if not holds_its_values(x):
+        x = written_out(x, x)
     return x, outer, channels, count // outer if outer else 0
 
 

@@ -12,7 +12,7 @@ from syncbn_core.backward import GradientFactors
 
 from ..._native import extension
 from .base import Kernels
-from .layout import DTYPE_CODES, dense
+from .layout import DTYPE_CODES, dense, holds_its_values, written_out
 from .recycle import pool
 
 _Plan = tuple[int, int, int, int, int]
@@ -25,10 +25,10 @@ def _dense(x: Tensor) -> tuple[Tensor, _Plan]:
 
 
 def _matching(tensor: Tensor, x: Tensor) -> Tensor:
-    """`tensor` with its elements where those of the dense `x` are. A subclass may have no memory of its own."""
-    if type(tensor) is Tensor and (tensor.stride() == x.stride() or (tensor.is_contiguous() and x.is_contiguous())):
+    """`tensor` with its elements where those of the dense `x` are."""
+    if holds_its_values(tensor) and (tensor.stride() == x.stride() or (tensor.is_contiguous() and x.is_contiguous())):
         return tensor
-    return torch.empty_like(x).copy_(tensor)
+    return written_out(tensor, x)
 
 
 def _memory(tensor: Tensor) -> tuple[int, int]:
