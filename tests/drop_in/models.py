@@ -129,7 +129,7 @@ def check_against_one_process(job, plain, *, wrap=None, steps=2, tolerance=1e-11
         assert_close(x.grad, joined.grad[mine], tolerance, "the input gradient")
         shares = job.share([parameter.grad.cpu() for parameter in model.parameters()])
         for (name, parameter), *gradients in zip(plain.named_parameters(), *shares):
-            total = gradients[0] * job.size if isinstance(run, nn.parallel.DistributedDataParallel) else sum(gradients)
+            total = sum(gradients)  # of each rank's share, or of DDP's average on each
             assert_close(total, parameter.grad, 10 * tolerance, f"the gradient of {name}")
         assert model.state_dict().keys() == plain.state_dict().keys()
         for name, value in plain.state_dict().items():

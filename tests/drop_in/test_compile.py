@@ -102,6 +102,24 @@ def test_under_ddp(job):
     )
 
 
+@pytest.mark.sweep("kernels")
+def test_an_in_place_activation_may_follow_the_graph(job):
+    compile_whole, _ = counting_compiler()
+    layer = randomise(job.layer())
+    compiled = compile_whole(layer)
+    for seed in range(2):  # torch runs a graph's first call in a checking mode of its own
+        check_step(job, layer, unequal_batches(job, seed=seed), relu=True, call=lambda x: compiled(x).relu_())
+
+
+def test_around_ddp(job):
+    def wrap(model):
+        return torch.compile(nn.parallel.DistributedDataParallel(model))
+
+    torch._dynamo.reset()
+    plain = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+    check_against_one_process(job, plain, wrap=wrap)
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_one_rank_may_export_alone_in_train_mode(job, strict):
     model = job.api.convert(Block().to(job.device), scope="global")

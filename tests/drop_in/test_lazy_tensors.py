@@ -56,6 +56,14 @@ def test_input_residual_and_upstream_gradient(job, disguise, layout):
     check_step(job, layer, batches, call=call, arrange=lambda x: x.contiguous(memory_format=getattr(torch, layout)))
 
 
+@pytest.mark.parametrize("disguise", [lazily_negated, Wrapper])
+def test_allgather(job, disguise):
+    gathered = job.api.allgather(disguise(torch.full((2,), job.rank + 1.0, device=job.device)), scope="global")
+    assert gathered.tolist() == [[1, 1], [2, 2]]
+    zeros = torch._efficientzerotensor(2, device=job.device)
+    assert job.api.allgather(zeros, scope="global").tolist() == [[0, 0], [0, 0]]
+
+
 def test_a_negated_weight(job):
     layer = randomise(job.layer())
 

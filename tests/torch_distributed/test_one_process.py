@@ -152,6 +152,14 @@ def test_a_nested_tensor_is_pointed_to_masks(layout):
         SyncBatchNorm(3)(torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=layout))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_allgather_takes_only_dense_tensors():
+    quantised = torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.quint8)
+    for value in ([1.0], torch.ones(2).to_sparse(), torch.nested.nested_tensor([torch.ones(2)]), quantised):
+        with pytest.raises(TypeError, match=r"allgather got a .*; pass"):
+            allgather(value, scope="global")
+
+
 def test_a_misspelt_flag_stops_the_first_layer(monkeypatch):
     monkeypatch.setenv("BYTEPS_SYNC_BN_GLOBAL", "ture")
     for build in (lambda: SyncBatchNorm(3), lambda: convert(nn.BatchNorm1d(3))):

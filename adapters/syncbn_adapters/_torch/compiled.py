@@ -119,7 +119,8 @@ def _promised_strides(x: Tensor) -> list[int]:
 
 def _as_promised(result: Tensor, x: Tensor) -> Tensor:
     """The kernels keep the layout, so only the strides of axes of size one can differ."""
-    return result.as_strided(x.shape, _promised_strides(x))
+    # Detached, since autograd would refuse an in-place activation on a view that leaves the graph.
+    return result.as_strided(x.shape, _promised_strides(x)).detach()
 
 
 def _promise(x: Tensor) -> Tensor:

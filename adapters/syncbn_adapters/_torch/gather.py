@@ -21,19 +21,24 @@ from .._group import Call, Group
 from .._setup import Request, find_group
 from .convert import check_model
 from .host import vector
+from .kernels.layout import holds_its_values
 from .unsynced import state
 
 _HEADER_BYTES = 8 * HEADER_WORDS
 
 
 def allgather(runtime: Runtime, tensor: Tensor, scope: object, name: str | None) -> Tensor:
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-        raise TypeError(f"allgather got a {type(tensor).__name__}; pass a dense tensor")
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"allgather got a {type(tensor).__name__}; pass a tensor")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("allgather got a sparse, nested or quantised tensor; pass a dense one of an ordinary dtype")
     request = Request(check_scope(scope), None, read_settings())
     group = None if state.unsynced else find_group(runtime, request, "allgather", tensor.device)
     if group is None or group.alone:
         return tensor.detach().unsqueeze(0).clone()
     call = group.single_call(_describe(name, tensor.dtype, tensor.shape), Direction.ALLGATHER, 0)
+    if tensor.is_conj() or not holds_its_values(tensor):
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
     if tensor.is_cpu:
         return _gather_bytes(group, call, tensor)
     if group.collective is None or not group.carries(call, tensor):
@@ -55,7 +60,7 @@ def _describe(name: str | None, dtype: torch.dtype, shape: torch.Size) -> str:
 
 def _gather_bytes(group: Group, call: Call, tensor: Tensor) -> Tensor:
     """Any dtype, bit for bit, behind a header."""
-    if type(tensor) is not Tensor or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+    if type(tensor) is not Tensor or not tensor.is_contiguous():
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     message = bytearray(call.agreed[:_HEADER_BYTES]) + _memory_of(tensor)
     if group.settings.debug:
