@@ -16,6 +16,7 @@ _VARIABLES = (
     "SYNCBN_KERNELS",
     "SYNCBN_DEBUG",
 )
+_RAW_VARIABLES = tuple(map(os.fsencode, _VARIABLES))
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 
@@ -42,11 +43,14 @@ class Settings(NamedTuple):
 
 
 def read_settings() -> Settings:
-    return _parse(*map(os.environ.get, _VARIABLES))
+    # The public allgather asks on every call, and seven os.environ.get() calls take longer than its exchange.
+    raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
+    return _parse(*(map(os.environ.get, _VARIABLES) if raw is None else map(raw.get, _RAW_VARIABLES)))
 
 
-@functools.lru_cache(maxsize=16)  # the public allgather reads them on every call
-def _parse(*texts: str | None) -> Settings:
+@functools.lru_cache(maxsize=16)
+def _parse(*values: str | bytes | None) -> Settings:
+    texts = (os.fsdecode(value or "") for value in values)
     sync_globally, skip, node, timeout, transport, kernels, debug = map(_Variable, _VARIABLES, texts)
     return Settings(
         sync_globally=sync_globally.flag(),
@@ -60,9 +64,9 @@ def _parse(*texts: str | None) -> Settings:
 
 
 class _Variable:
-    def __init__(self, name: str, given: str | None) -> None:
+    def __init__(self, name: str, given: str) -> None:
         self._name = name
-        self.given = given or ""
+        self.given = given
         self._text = self.given.strip().lower()
 
     def _invalid(self, remedy: str) -> ValueError:

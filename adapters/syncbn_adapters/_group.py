@@ -15,10 +15,11 @@ from syncbn_core import SyncError
 from syncbn_core.arrays import Array
 from syncbn_core.collective import Collective, UnequalSizes, Wait
 from syncbn_core.errors import list_ranks
-from syncbn_core.message import HEADER_WORDS, Direction, Header, Identity, find_doubt, find_fault
+from syncbn_core.message import Direction, Header, Identity, find_doubt, find_fault
 from syncbn_core.scope import Ranks
 from syncbn_core.settings import Settings
 
+from . import _native
 from ._node import SharedMemory
 
 ALLREDUCE_ABOVE = 64  # in larger groups backward gives up its header check for traffic that does not grow
@@ -27,13 +28,20 @@ ALLREDUCE_ABOVE = 64  # in larger groups backward gives up its header check for 
 class Call:
     """One kind of message of one layer. Made once, so that a step pays nothing for its header."""
 
-    __slots__ = ("agreed", "header", "on_device", "words")
+    __slots__ = ("agreed", "header", "on_device", "prefix", "words")
 
     def __init__(self, header: Header, group_size: int) -> None:
         self.header = header
         self.words = header.encode()
-        self.agreed = self.words.tobytes() * group_size  # the gathered headers when all is well
+        self.prefix = self.words.tobytes()
+        self.agreed = self.prefix * group_size  # the gathered headers when all is well
         self.on_device: dict[Any, Any] = {}  # a framework's copies of `words`
+
+    def is_head_of(self, rows: Array) -> bool:
+        """Whether every gathered row, of float64 or of bytes, starts with this very header."""
+        if _native.extension is not None:  # slicing would cost a small layer 3%
+            return _native.extension.rows_start_with(rows, len(rows), self.prefix)
+        return bool(rows[:, : len(self.prefix) // rows.itemsize].tobytes() == self.agreed)
 
 
 @functools.lru_cache(maxsize=256)
@@ -94,7 +102,7 @@ class Group:
         if self.settings.debug:
             self.compare_headers(call)
         rows = self.gather(call, message)
-        if rows[:, :HEADER_WORDS].tobytes() != call.agreed:
+        if not call.is_head_of(rows):
             self.check_headers(rows)
         return rows
 

@@ -91,3 +91,15 @@ def test_the_other_calls_check_their_sizes_too():
     ):
         with pytest.raises(ValueError):
             call()
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.binary(min_size=3, max_size=3), min_size=1, max_size=4), st.binary(max_size=4), st.booleans())
+def test_rows_start_with(rows, prefix, alike):
+    if alike:
+        rows = [(prefix + row)[:3] for row in rows]
+    table = np.frombuffer(b"".join(rows), np.uint8).copy()
+    assert extension.rows_start_with(table, len(rows), prefix) == all(row.startswith(prefix) for row in rows)
+    for count in (0, -1, len(table) + 1):
+        with pytest.raises(ValueError, match="rows"):
+            extension.rows_start_with(table, count, prefix)

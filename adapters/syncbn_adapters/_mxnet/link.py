@@ -11,7 +11,7 @@ import numpy as np
 from syncbn_core import GradientSums, Moments, SyncError, merge_moments, reduce_gradient_sums
 from syncbn_core.arrays import Array
 from syncbn_core.collective import UnequalSizes
-from syncbn_core.message import HEADER_WORDS, Direction, Header, Identity, find_fault, read_gradient_sums, read_moments
+from syncbn_core.message import Direction, Header, Identity, find_fault, read_gradient_sums, read_moments
 from syncbn_core.scope import Scope
 from syncbn_core.settings import Settings
 
@@ -99,7 +99,7 @@ class Step:
         except UnequalSizes as error:
             headers = [Header.decode_bytes(head) for head in error.heads]
         else:
-            if rows[:, :HEADER_WORDS].tobytes() == call.agreed:
+            if call.is_head_of(rows):
                 return rows
             headers = [Header.decode(row) for row in rows]
         fault = (

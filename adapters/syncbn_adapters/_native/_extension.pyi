@@ -61,6 +61,9 @@ def narrow(values: _Vector, factors: _Vector | None, width: int, tensor_out: _Te
 def pack(header: _Vector, count: float, first: _Vector, second: _Vector, width: int, out: _Vector, /) -> None:
     """One message, laid out as in syncbn_core.message."""
 
+def rows_start_with(rows: NDArray[Any], count: int, prefix: bytes, /) -> bool:
+    """Whether each of the `count` rows of a contiguous array does."""
+
 def pool_moments(
     rows: NDArray[np.float64],
     ranks: int,

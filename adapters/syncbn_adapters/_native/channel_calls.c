@@ -125,6 +125,24 @@ static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *args)
     return new_none();
 }
 
+static PyObject *rows_start_with(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *rows_object, *prefix_object;
+    Py_ssize_t count, bytes, prefix_bytes;
+    const void *rows, *prefix;
+    if (!PyArg_ParseTuple(args, "OnS:rows_start_with", &rows_object, &count, &prefix_object) ||
+        PyObject_AsReadBuffer(rows_object, &rows, &bytes) < 0 ||
+        PyObject_AsReadBuffer(prefix_object, &prefix, &prefix_bytes) < 0)
+        return NULL;
+    if (count < 1 || bytes % count)
+        return PyErr_Format(PyExc_ValueError, "%zd bytes are not %zd rows", bytes, count);
+    Py_ssize_t row_bytes = bytes / count;
+    bool agreed = prefix_bytes <= row_bytes;
+    for (Py_ssize_t row = 0; agreed && prefix_bytes && row < count; row++)
+        agreed = memcmp((const char *)rows + row * row_bytes, prefix, prefix_bytes) == 0;
+    return PyBool_FromLong(agreed);
+}
+
 static PyObject *pool_moments(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *rows_object, *weight_object, *mean_object, *var_object, *counter_object, *momentum_object, *out_object;
@@ -193,6 +211,7 @@ PyMethodDef channel_functions[] = {
     {"widen", widen, METH_VARARGS, NULL},
     {"narrow", narrow, METH_VARARGS, NULL},
     {"pack", pack, METH_VARARGS, NULL},
+    {"rows_start_with", rows_start_with, METH_VARARGS, NULL},
     {"pool_moments", pool_moments, METH_VARARGS, NULL},
     {"pool_gradients", pool_gradients, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -62,13 +62,12 @@ def _gather_bytes(group: Group, call: Call, tensor: Tensor) -> Tensor:
     """Any dtype, bit for bit, behind a header."""
     if type(tensor) is not Tensor or not tensor.is_contiguous():
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    message = bytearray(call.agreed[:_HEADER_BYTES]) + _memory_of(tensor)
+    message = bytearray(call.prefix) + _memory_of(tensor)
     if group.settings.debug:
         group.compare_headers(call)
     rows = group.gather(call, np.frombuffer(message, np.uint8))
-    headers = rows[:, :_HEADER_BYTES].tobytes()
-    if headers != call.agreed:
-        group.check_headers(np.frombuffer(headers).reshape(-1, HEADER_WORDS))
+    if not call.is_head_of(rows):
+        group.check_headers(rows[:, :_HEADER_BYTES].copy().view(np.float64))
     result = tensor.new_empty((len(rows), *tensor.shape))
     np.ndarray((len(rows), tensor.nbytes), np.uint8, _memory_of(result))[:] = rows[:, _HEADER_BYTES:]
     return result
