@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from syncbn_adapters._torch import step
+from syncbn_adapters._torch import begin
 from syncbn_adapters._torch.cuda import fused
 from syncbn_adapters._torch.cuda.source import CHANNELS_ARGUMENTS, cuda_source
 from tests.rig.oracle import assert_unchanged, check_step, randomise, snapshot, unequal_batches
@@ -44,7 +44,7 @@ def host_launcher():
 def test_the_traced_kernels_match_the_oracle(job):
     job.set(SYNCBN_KERNELS="aten")
     launch = host_launcher()
-    with mock.patch.object(step, "host_fused", fused), mock.patch.object(fused, "launcher", lambda device: launch):
+    with mock.patch.object(begin, "host", fused), mock.patch.object(fused, "launcher", lambda device: launch):
         for dtype, options in [(torch.float64, {"momentum": None}), (torch.float32, {"affine": False})]:
             layer = randomise(job.layer(dtype=dtype, **options))
             for masked in (False, True):

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .begin import begin_forward, new_step
 from .checks import check_transforms, check_upstream_gradient
 from .records import Running
 from .second_order import differentiable_backward
 from .site import Site
-from .step import Step, begin_forward
+from .step import Step
 
 
 class SyncBatchNormFunction(torch.autograd.Function):
@@ -40,7 +41,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         check_upstream_gradient(ctx.step.site, dy)
-        backward = differentiable_backward if torch.is_grad_enabled() else Step.backward
+        backward = differentiable_backward if torch.is_grad_enabled() else type(ctx.step).backward
         x, mask, weight, bias, relu_output = ctx.saved_tensors
         gradients = backward(ctx.step, dy, x, mask, weight, bias, relu_output, ctx.statistics, ctx.needs_input_grad)
         return (*gradients, None, None, None, None, None)
@@ -65,7 +66,7 @@ def train_eagerly(
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         check_transforms(site, x, weight, bias, residual)
     synced, recomputing = begin_forward(site, synced, x, mask is not None or residual is not None)
-    step = Step(site, x, mask, eps, relu, synced)
+    step = new_step(site, x, mask, eps, relu, synced)
     needs_grad = x.requires_grad and torch.is_grad_enabled()
     y: Tensor = _apply_directly(x, weight, bias, residual, mask, step, running, needs_grad, recomputing)
     return y

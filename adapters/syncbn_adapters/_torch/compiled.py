@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .begin import begin_forward, new_step
 from .kernels.base import working_dtype
 from .kernels.layout import is_channels_last
 from .records import Running, Statistics
 from .site import Site
-from .step import Step, as_tensor, begin_forward
+from .step import Step, as_tensor
 
 _in_graphs: set[Site] = set()  # a graph holds only a number, and its backward pass may outlive the layer
 
@@ -56,7 +57,8 @@ def _statistics(
     running = None
     if running_mean is not None and running_var is not None:
         running = Running(running_mean, running_var, counter, momentum)
-    statistics = Step(site, x, mask, eps, False, synced).statistics(x, mask, weight, running, needs_grad, recomputing)
+    step = new_step(site, x, mask, eps, False, synced)
+    statistics = step.statistics(x, mask, weight, running, needs_grad, recomputing)
     dtype = _statistics_dtype(x)
     packed = torch.stack([as_tensor(values).to(dtype).expand(x.shape[1]) for values in statistics])
     return packed, ticket.new_tensor([*ticket.tolist(), synced])
@@ -67,7 +69,7 @@ def _statistics_dtype(x: Tensor) -> torch.dtype:
 
 
 def _resume(x: Tensor, mask: Tensor | None, packed: Tensor, receipt: Tensor, relu: bool) -> tuple[Step, Statistics]:
-    step = Step(Site.of(receipt), x, mask, 0.0, relu, bool(receipt.tolist()[1]))
+    step = new_step(Site.of(receipt), x, mask, 0.0, relu, bool(receipt.tolist()[1]))
     count, *vectors = step.side.vector(packed.contiguous())
     return step, Statistics(count[0], *vectors)
 

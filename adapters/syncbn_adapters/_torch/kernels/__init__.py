@@ -1,4 +1,4 @@
-"""The three kernel sets, and the choice among them."""
+"""The choice among the three kernel sets, and the two that torch runs. The native one is in `native_step`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from torch import Tensor
 from ... import _native
 from .aten import AtenKernels, CudaKernels
 from .base import Kernels
-from .native import NativeKernels
 from .portable import PortableKernels
 
-_NATIVE, _ATEN, _CUDA, _PORTABLE = NativeKernels(), AtenKernels(), CudaKernels(), PortableKernels()
+_ATEN, _CUDA, _PORTABLE = AtenKernels(), CudaKernels(), PortableKernels()
 
 
 def check_available(choice: str) -> None:
@@ -21,14 +20,14 @@ def check_available(choice: str) -> None:
         raise ValueError(f"SYNCBN_KERNELS=native cannot be met: {_native.MISSING} Or unset SYNCBN_KERNELS.")
 
 
-def select_kernels(choice: str, x: Tensor, mask: Tensor | None) -> Kernels:
-    """The set that SYNCBN_KERNELS asks for, or the next one down that can take this input."""
+def select_kernels(choice: str, x: Tensor, mask: Tensor | None) -> Kernels | None:
+    """The set that SYNCBN_KERNELS asks for, or the next one down that can take this input. None is the native set."""
     if mask is not None or choice == "portable":
         return _PORTABLE
     on_cpu = x.is_cpu
     if on_cpu and choice != "aten":
         if _native.extension is not None:
-            return _NATIVE
+            return None
         _say_what_is_missing()
     if not x.numel():
         return _PORTABLE

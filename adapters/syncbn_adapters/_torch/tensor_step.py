@@ -1,0 +1,69 @@
+"""A step in torch's own operations: the aten or portable kernels, on any device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from syncbn_core.message import Direction
+
+from .._group import Group
+from .kernels.base import Kernels
+from .records import Running, Statistics
+from .site import Site
+from .step import Gradients, Step
+
+
+class TensorStep(Step):
+    __slots__ = ("kernel_set", "kernels", "side")
+
+    def __init__(self, site: Site, group: Group, eps: float, relu: bool, kernels: Kernels, side: Any) -> None:
+        super().__init__(site, group, eps, relu)
+        self.kernels = kernels
+        self.kernel_set = kernels.name
+        self.side = side
+
+    def statistics(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        weight: Tensor | None,
+        running: Running | None,
+        needs_grad: bool,
+        recomputing: bool,
+    ) -> Statistics:
+        call = self.call(Direction.RECOMPUTED_FORWARD if recomputing else Direction.FORWARD, needs_grad, x.shape[1])
+        local = self.kernels.moments(x, mask)
+        moved = None if recomputing else running
+        pooled: Statistics = self.side.pool_moments(self.group, call, x, local, weight, moved, self.eps)
+        return pooled
+
+    def normalize(
+        self, x: Tensor, mask: Tensor | None, statistics: Statistics, bias: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        shift = None if bias is None else self.side.vector(bias)
+        return self.kernels.normalize(x, mask, statistics.mean, statistics.scale, shift, residual, self.relu)
+
+    def backward(
+        self,
+        dy: Tensor,
+        x: Tensor,
+        mask: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        relu_output: Tensor | None,
+        statistics: Statistics,
+        needs: tuple[bool, ...],
+    ) -> Gradients:
+        needs_input, needs_weight, needs_bias, needs_residual = needs[:4]
+        side, kernels = self.side, self.kernels
+        sums, dy = kernels.gradient_sums(dy, x, mask, statistics.mean, relu_output)
+        dx = None
+        if needs_input:
+            factors = side.pool_gradients(self.group, self.call(Direction.BACKWARD, True, x.shape[1]), sums, statistics)
+            reuse_dy = relu_output is not None and not needs_residual
+            dx = kernels.input_gradient(dy, x, mask, statistics.mean, factors, reuse_dy)
+        dweight = side.parameter_gradient(sums.dy_centred, statistics.invstd, weight) if needs_weight else None
+        dbias = side.parameter_gradient(sums.dy, None, bias) if needs_bias else None
+        return dx, dweight, dbias, dy if needs_residual else None
