@@ -46,6 +46,8 @@ typedef struct {
 INLINE void TYPED(accumulate)(Summand summand, Operands in, size_t at, size_t count, vector centre,
                               TYPED(Totals) *totals)
 {
+    if (summand == SUM_CENTRED) /* With two inputs in flight it gains nothing. */
+        fetch_ahead((const element *)in.x + at);
     vector centred = TYPED(read)(in.x, at, count) - centre;
     if (count < LANES)
         centred = (vector)((words)centred & first_words(count * sizeof(real) / 4));
@@ -217,6 +219,7 @@ typedef struct {
 
 INLINE void TYPED(apply)(bool has_other, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, vector floor)
 {
+    fetch_ahead((element *)in.out + at);
     vector value = (TYPED(read)(in.x, at, count) - by.centre) * by.scale + by.shift;
     if (has_other)
         value += TYPED(read)(in.other, at, count) * by.other_scale;

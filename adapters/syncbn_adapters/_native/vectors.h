@@ -25,6 +25,9 @@ typedef int32_t integers __attribute__((vector_size(VECTOR_BYTES)));
 
 enum { WORDS = VECTOR_BYTES / 4 };
 
+/* The hardware's prefetcher stops at the end of each page. A hint never faults, so it may point past the array. */
+INLINE void fetch_ahead(const void *address) { __builtin_prefetch((const void *)((uintptr_t)address + 1024)); }
+
 /* All ones in the first `count` lanes. */
 INLINE words first_words(size_t count)
 {
