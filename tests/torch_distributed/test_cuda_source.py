@@ -51,6 +51,10 @@ def test_the_traced_kernels_match_the_oracle(job):
                 check_step(job, layer, unequal_batches(job, dtype=dtype, masked=masked))
         assert launch.call_count == 4 * 4
 
+        layer = randomise(job.layer())
+        lazy = {"weight": torch._neg_view(-layer.weight)}  # its memory holds the opposite sign
+        check_step(job, layer, unequal_batches(job), call=lambda x: torch.func.functional_call(layer, lazy, x))
+
         first, second = job.layer(name="first"), job.layer(name="second")
         before = snapshot(first)
         x = torch.randn(2, 3)

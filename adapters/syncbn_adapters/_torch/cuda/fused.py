@@ -57,7 +57,7 @@ def pool_moments(
     if launch is None or not (running is None or running.is_plain()) or not is_plain_vector(local.mean):
         return device.pool_moments(group, call, x, local, weight, running, eps)
     if weight is not None and not is_plain_vector(weight):
-        weight = beside(x, weight).contiguous()
+        weight = beside(x, weight).resolve_neg().contiguous()
     width = local.mean.shape[0]
     rows, ranks, pinned = _gather(group, call, _pack(launch, call, *local))
     statistics = local.mean.new_empty((4, width), dtype=working_dtype(x))
