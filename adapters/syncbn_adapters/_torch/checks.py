@@ -11,6 +11,7 @@ from syncbn_core.arrays import check_mask
 from .site import Site
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_is_legacy_batched = getattr(torch._C._functorch, "is_legacy_batchedtensor", lambda tensor: False)  # not in torch 2.1
 
 
 def check_input(site: Site, x: Tensor, width: int, vectors: tuple[Tensor | None, ...]) -> None:
@@ -60,7 +61,7 @@ def check_transforms(site: Site, *inputs: Tensor | None) -> None:
 
 
 def check_upstream_gradient(site: Site, dy: Tensor) -> None:
-    if torch._C._functorch.is_legacy_batchedtensor(dy) or torch._C._functorch.is_batchedtensor(dy):
+    if _is_legacy_batched(dy) or torch._C._functorch.is_batchedtensor(dy):
         raise NotImplementedError(
             f"{site.identity} got a batch of gradients, which cannot be synchronised. Leave is_grads_batched and "
             "vectorize false, and do not vmap over backward."
