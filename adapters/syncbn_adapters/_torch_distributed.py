@@ -24,7 +24,15 @@ _GRACE = 30  # seconds by which a backend's own time limit follows ours, which e
 _EXIT_PAUSE = 0.1  # seconds
 _CPU = torch.device("cpu")
 # How torch and its backends say that they lack a call or a device, as opposed to failing at one.
-_REFUSALS = ("no backend type", "not support", "unsupported", "not implemented", "invalid device", "could not run")
+_REFUSALS = (
+    "no backend type",
+    "not support",
+    "no support",
+    "unsupported",
+    "not implemented",
+    "invalid device",
+    "could not run",
+)
 
 _Start = Callable[[Tensor, Tensor, Any], Any]
 
@@ -67,6 +75,9 @@ class _Channel(Collective):
 
     def _gather(self, vector: Tensor, wait: Wait) -> Tensor | None:
         """None if the backend takes no tensor of this device."""
+        if torch.is_inference_mode_enabled():  # a backend's thread fills the rows, which an inference tensor forbids
+            with torch.inference_mode(False):
+                return self._gather(vector, wait)
         kind = vector.device.type
         rows = vector.new_empty((self._size, vector.numel()))
         tried = kind in self._starts
@@ -76,7 +87,8 @@ class _Channel(Collective):
             try:
                 work = start(rows, vector, self._group)
             except (RuntimeError, ValueError) as error:
-                if tried or not _is_refusal(error):
+                # Backends word the lack of the flat call in many ways. A real fault will stop the list call too.
+                if tried or not (start is _start_flat or _is_refusal(error)):
                     raise
                 self._refusal = error
                 continue
