@@ -31,7 +31,7 @@ class Replica:
     def layer(self, width=3, *args, variables=(), **options):
         """A layer over all replicas, built as if this one alone had `variables` in its environment."""
         # Not the real environment, which XLA's threads may be reading.
-        own = SimpleNamespace(environ={**os.environ, **dict(variables)})
+        own = SimpleNamespace(**{**vars(os), "environ": {**os.environ, **dict(variables)}})
         with self._lock, mock.patch.object(settings, "os", own):
             return xla.SyncBatchNorm(width, *args, **{"scope": "global", **options}).to(self.device)
 
