@@ -62,8 +62,7 @@ class TensorStep(Step):
         dx = None
         if needs_input:
             factors = side.pool_gradients(self.group, self.call(Direction.BACKWARD, True, x.shape[1]), sums, statistics)
-            reuse_dy = relu_output is not None and not needs_residual
-            dx = kernels.input_gradient(dy, x, mask, statistics.mean, factors, reuse_dy)
+            dx = kernels.input_gradient(dy, x, mask, statistics.mean, factors)
         dweight = side.parameter_gradient(sums.dy_centred, statistics.invstd, weight) if needs_weight else None
         dbias = side.parameter_gradient(sums.dy, None, bias) if needs_bias else None
         return dx, dweight, dbias, dy if needs_residual else None

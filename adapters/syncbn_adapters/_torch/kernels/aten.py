@@ -76,7 +76,7 @@ class AtenKernels(Kernels):
         return GradientSums(sum_dy, sum_dy_centred)
 
     def input_gradient(
-        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Array, factors: GradientFactors, reuse_dy: bool
+        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Array, factors: GradientFactors
     ) -> Tensor:
         scale, mean_dy, slope = (_spread(beside(x, factor), x) for factor in factors)
         dx = x - _spread(beside(x, mean), x)
@@ -101,10 +101,10 @@ class CudaKernels(AtenKernels):
         return GradientSums(*torch.batch_norm_backward_reduce(dy, x, mean, mean, None, True, False, False)[:2])
 
     def input_gradient(
-        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Array, factors: GradientFactors, reuse_dy: bool
+        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Array, factors: GradientFactors
     ) -> Tensor:
         if not _has_one_pass_backward():
-            return super().input_gradient(dy, x, mask, mean, factors, reuse_dy)
+            return super().input_gradient(dy, x, mask, mean, factors)
         scale, mean_dy, slope = (beside(x, factor) for factor in factors)
         # With an invstd and a count of one, the kernel applies the core's factors as they are.
         ones, count = _unit(x.shape[1], scale.dtype, x.device), _unit(1, torch.int32, x.device)

@@ -42,9 +42,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def input_gradient(
-        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Array, factors: GradientFactors, reuse_dy: bool
+        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Array, factors: GradientFactors
     ) -> Tensor:
-        """In the dtype and layout of `x`. With `reuse_dy` it may overwrite `dy`."""
+        """In the dtype and layout of `x`."""
 
 
 def working_dtype(x: Tensor) -> torch.dtype:

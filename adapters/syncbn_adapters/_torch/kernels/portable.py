@@ -44,7 +44,7 @@ class PortableKernels(Kernels):
         return local_gradient_sums(dy, x, beside(x, mean), mask=mask), dy
 
     def input_gradient(
-        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Array, factors: GradientFactors, reuse_dy: bool
+        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Array, factors: GradientFactors
     ) -> Tensor:
         factors = GradientFactors(*(beside(x, factor) for factor in factors))
         return laid_out_like(x, apply_gradient_factors(dy, x, beside(x, mean), factors, Channels(x, 1, mask)))
