@@ -37,11 +37,15 @@ class Call:
         self.agreed = self.prefix * group_size  # the gathered headers when all is well
         self.on_device: dict[Any, Any] = {}  # a framework's copies of `words`
 
+    def heads(self, rows: Array) -> bytes:
+        """What stands in this header's place in each gathered row, of float64 or of bytes."""
+        return bytes(rows[:, : len(self.prefix) // rows.itemsize].tobytes())
+
     def is_head_of(self, rows: Array) -> bool:
-        """Whether every gathered row, of float64 or of bytes, starts with this very header."""
+        """Whether every gathered row starts with this very header."""
         if _native.extension is not None:  # slicing would cost a small layer 3%
             return _native.extension.rows_start_with(rows, len(rows), self.prefix)
-        return bool(rows[:, : len(self.prefix) // rows.itemsize].tobytes() == self.agreed)
+        return self.heads(rows) == self.agreed
 
 
 @functools.lru_cache(maxsize=256)
@@ -98,12 +102,12 @@ class Group:
         return _single_call(name, direction, width, len(self.ranks))
 
     def exchange(self, call: Call, message: Array) -> Array:
-        """Gather a NumPy message, which starts with `call.words`, and check the headers."""
+        """Gather a NumPy message of float64 or of bytes, which starts with `call.words`, and check the headers."""
         if self.settings.debug:
             self.compare_headers(call)
         rows = self.gather(call, message)
         if not call.is_head_of(rows):
-            self.check_headers(rows)
+            self.check_headers(np.frombuffer(call.heads(rows)).reshape(len(rows), -1))
         return rows
 
     def compare_headers(self, call: Call) -> None:

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from syncbn_core import merge_moments
 from syncbn_core.collective import Runtime
-from syncbn_core.message import HEADER_WORDS, Direction, Identity, read_moments
+from syncbn_core.message import Direction, Identity, read_moments
 from syncbn_core.scope import check_scope
 from syncbn_core.settings import read_settings
 
@@ -23,8 +23,6 @@ from .convert import check_model
 from .host import vector
 from .kernels.layout import holds_its_values
 from .unsynced import state
-
-_HEADER_BYTES = 8 * HEADER_WORDS
 
 
 def allgather(runtime: Runtime, tensor: Tensor, scope: object, name: str | None) -> Tensor:
@@ -63,13 +61,9 @@ def _gather_bytes(group: Group, call: Call, tensor: Tensor) -> Tensor:
     if type(tensor) is not Tensor or not tensor.is_contiguous():
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     message = bytearray(call.prefix) + _memory_of(tensor)
-    if group.settings.debug:
-        group.compare_headers(call)
-    rows = group.gather(call, np.frombuffer(message, np.uint8))
-    if not call.is_head_of(rows):
-        group.check_headers(rows[:, :_HEADER_BYTES].copy().view(np.float64))
+    rows = group.exchange(call, np.frombuffer(message, np.uint8))
     result = tensor.new_empty((len(rows), *tensor.shape))
-    np.ndarray((len(rows), tensor.nbytes), np.uint8, _memory_of(result))[:] = rows[:, _HEADER_BYTES:]
+    np.ndarray((len(rows), tensor.nbytes), np.uint8, _memory_of(result))[:] = rows[:, len(call.prefix) :]
     return result
 
 
