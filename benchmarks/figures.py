@@ -8,8 +8,8 @@ from typing import Any
 Row = dict[str, Any]  # one race: "work", "rounds", and "results" by contender, with the one to compare with first
 Rows = dict[str, dict[str, Row]]  # by the row's name, then by allocator
 
-CONTENDERS = "plain", "syncbn", "memory floor", "syncbn over Gloo", "fairscale"
-PLAIN, SYNCBN, FLOOR, OVER_GLOO, FAIRSCALE = CONTENDERS
+CONTENDERS = "plain", "syncbn", "memory floor", "syncbn over Gloo", "fairscale", "fuse", "fuse, recompute"
+PLAIN, SYNCBN, FLOOR, OVER_GLOO, FAIRSCALE, FUSED, RECOMPUTED = CONTENDERS
 ALLOCATOR_TITLES = {"kept": "Pages kept", "default": "Default allocator"}
 
 
@@ -31,6 +31,22 @@ def milliseconds(row: Row, contender: str) -> str:
 def markdown(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     head, *body = (f"| {' | '.join(cells)} |" for cells in (titles, *lines))
     return "\n".join([head, "|---" * len(titles) + "|", *body])
+
+
+def memory_table(rows: Iterable[Row]) -> str:
+    """For races of whole networks, which also have "held_mb" by contender."""
+    lines = [
+        [
+            "" if index else row["work"],
+            contender,
+            f"{held:.1f}",
+            f"{held / row['held_mb'][PLAIN]:.2f}",
+            f"{ratio(row, contender):.2f}",
+        ]
+        for row in rows
+        for index, (contender, held) in enumerate(row["held_mb"].items())
+    ]
+    return markdown(["Work", "Contender", "Held after forward, MB", "Memory ratio", "Time ratio"], lines)
 
 
 def full_table(rows: Rows) -> str:

@@ -11,11 +11,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather
+from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather, convert, fuse
 
-from .figures import FAIRSCALE, FLOOR, OVER_GLOO, PLAIN, SYNCBN
+from .figures import FAIRSCALE, FLOOR, FUSED, OVER_GLOO, PLAIN, RECOMPUTED, SYNCBN
 from .launch import variables
-from .work import Activations, MakeNorm, Run, Shape, memory_floor, resnet50_shapes, stack, training_step
+from .work import (
+    Activations,
+    MakeNorm,
+    Run,
+    Shape,
+    Training,
+    memory_floor,
+    mobilenet_v2,
+    resnet50_shapes,
+    stack,
+    training_step,
+)
 
 Contenders = dict[str, Run]
 
@@ -86,6 +97,17 @@ def _whole_step() -> Contenders:
     return {PLAIN: training_step(nn.BatchNorm2d, ddp=True), SYNCBN: training_step(_ours, ddp=True)}
 
 
+def four_ways(build: Callable[[], nn.Module]) -> Contenders:
+    """A whole network, channels-last, as it is and with each step of ours."""
+    models = {
+        PLAIN: build(),
+        SYNCBN: convert(build(), scope="global"),
+        FUSED: fuse(convert(build(), scope="global")),
+        RECOMPUTED: fuse(convert(build(), scope="global"), recompute=True),
+    }
+    return {name: Training(model, channels_last=True) for name, model in models.items()}
+
+
 def _allgathers() -> Contenders:
     payload = torch.randn(1024)
     gathered = payload.repeat(dist.get_world_size())
@@ -107,6 +129,7 @@ WORKS = {
     "fixed-cost": Work("100 layers of (2,64,2,2), the fixed cost", lambda: _layers([(2, 64, 2, 2)] * 100)),
     "masked": Work("10 layers of (2,256,40,40), 80% valid under a mask, against plain with none", _masked),
     "ddp": Work("a whole ResNet-50 step under DDP", _whole_step),
+    "mobilenet": Work("a whole MobileNetV2 step with SiLU", lambda: four_ways(mobilenet_v2)),
     "nchw-bf16": Work(f"{_RESNET}, NCHW bfloat16", lambda: _resnet(dtype=torch.bfloat16)),
     "flat": Work("50 layers of (128,1024)", lambda: _layers([(128, 1024)] * 50, nn.BatchNorm1d)),
     "fused-nchw": Work(f"{_RESNET} with add and ReLU, NCHW", lambda: _fused(False)),

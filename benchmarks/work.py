@@ -1,4 +1,4 @@
-"""What is timed: stacks of norm layers, their memory floor, and ResNet-50."""
+"""What is timed: stacks of norm layers, their memory floor, and whole networks."""
 
 from __future__ import annotations
 
@@ -57,6 +57,36 @@ def resnet50_shapes(images: int = 2) -> list[Shape]:
     return shapes
 
 
+def _unit(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.SiLU(inplace=True))
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, expansion: int) -> None:
+        super().__init__()
+        width = inputs * expansion
+        expand = [_unit(inputs, width, 1)] if expansion > 1 else []
+        self.main = nn.Sequential(*expand, _unit(width, width, 3, stride, width), _unit(width, outputs, 1)[:2])
+        self.has_shortcut = stride == 1 and inputs == outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.main(x)
+        return x + y if self.has_shortcut else y
+
+
+def mobilenet_v2() -> nn.Module:
+    """With SiLU in place of ReLU6."""
+    stages = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)
+    layers: list[nn.Module] = [_unit(3, 32, 3, 2)]
+    inputs = 32
+    for expansion, outputs, blocks, stride in stages:
+        for block in range(blocks):
+            layers.append(InvertedResidual(inputs, outputs, 1 if block else stride, expansion))
+            inputs = outputs
+    return nn.Sequential(*layers, _unit(inputs, 1280, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000))
+
+
 class Activations:
     """Inputs and upstream gradients for a stack of layers, shared by all contenders."""
 
@@ -103,17 +133,27 @@ def memory_floor(data: Activations) -> Run:
     return run
 
 
+class Training:
+    """Calling it runs forward, backward and SGD on images of 224 px. Gradients are averaged only if `model` does so."""
+
+    def __init__(self, model: nn.Module, images: int = 2, channels_last: bool = False) -> None:
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        device = next(model.parameters()).device
+        self._model = model.to(memory_format=layout) if channels_last else model  # type: ignore[call-overload]
+        self._optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+        self._x = torch.randn(images, 3, 224, 224, device=device).contiguous(memory_format=layout)
+        self._labels = torch.randint(1000, (images,), device=device)
+
+    def loss(self) -> Tensor:
+        return nn.functional.cross_entropy(self._model(self._x), self._labels)
+
+    def __call__(self) -> None:
+        self._optimizer.zero_grad()
+        self.loss().backward()
+        self._optimizer.step()
+
+
 def training_step(norm: MakeNorm, images: int = 2, device: str = "cpu", ddp: bool = False) -> Run:
-    """Forward, backward and SGD on ResNet-50. Without `ddp`, gradients are not averaged."""
+    """On ResNet-50."""
     model = resnet50(norm).to(device)
-    if ddp:
-        model = nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    x, labels = torch.randn(images, 3, 224, 224, device=device), torch.randint(1000, (images,), device=device)
-
-    def run() -> None:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), labels).backward()
-        optimizer.step()
-
-    return run
+    return Training(nn.parallel.DistributedDataParallel(model) if ddp else model, images)

@@ -1,12 +1,14 @@
 """What `revert` leaves where no stock class can do a layer's job. It is plain torch, so it scripts and exports."""
 
 # No postponed annotations here: TorchScript reads them, and on Python 3.9 it needs Optional.
-from typing import Optional
+from typing import Any, Optional, Union
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from ._torch.activation import Activation, activate, check_activation
 
 __all__ = ["BatchNorm"]
 
@@ -14,11 +16,15 @@ __all__ = ["BatchNorm"]
 class BatchNorm(_BatchNorm):
     """Unsynchronised batch norm for input of any rank, with the synchronised layer's mask, residual and activation."""
 
-    def __init__(self, num_features: int, *, activation: Optional[str] = None) -> None:
-        if activation not in (None, "relu"):
-            raise ValueError(f"unknown activation {activation!r}; pass 'relu' or None")
+    def __init__(self, num_features: int, *, activation: Union[str, nn.Module, None] = None) -> None:
+        own = check_activation(activation)
         super().__init__(num_features)
-        self._relu = activation == "relu"
+        self._activation, self._slope = own or ("", 0.0)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_relu" in vars(self):  # formats 1 and 2
+            self._activation, self._slope = "relu" if vars(self).pop("_relu") else "", 0.0
 
     def forward(self, input: Tensor, mask: Optional[Tensor] = None, residual: Optional[Tensor] = None) -> Tensor:
         tracked = self.track_running_stats or not self.training
@@ -36,10 +42,10 @@ class BatchNorm(_BatchNorm):
         )
         if residual is not None:
             y = y + residual
-        return y.relu() if self._relu else y
+        return activate(y, self._activation, self._slope)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={'relu' if self._relu else None!r}"
+        return f"{super().extra_repr()}, activation={str(Activation(self._activation, self._slope)) or None!r}"
 
 
 def _batch_norm(

@@ -14,7 +14,9 @@ from urllib.parse import quote, unquote
 from ._runtimes.plugin import Job, Plugin
 from ._torch import layer
 from ._torch.api import AdapterLayer, Api
+from ._torch.convert.fuse import fuse
 from ._torch.convert.model import revert
+from ._torch.describe import describe
 from ._torch.unsynced import unsynced
 
 __all__ = ["Job", "adapter"]
@@ -36,6 +38,8 @@ class _Adapter(Api):
 
         super().__init__(SyncBatchNorm)
         self.SyncBatchNorm: type[layer.SyncBatchNorm] = SyncBatchNorm
+        self.describe = describe
+        self.fuse = fuse
         self.revert = revert
         self.unsynced = unsynced
 

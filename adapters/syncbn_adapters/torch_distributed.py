@@ -2,13 +2,15 @@
 
 from ._torch import layer
 from ._torch.api import AdapterLayer, Api
+from ._torch.convert.fuse import fuse
 from ._torch.convert.model import revert
+from ._torch.describe import describe
 from ._torch.unsynced import unsynced
 
 # isort: split
 from ._runtimes.torch_distributed import TorchDistributed  # second, as `_torch` says what to do if torch is missing
 
-__all__ = ["SyncBatchNorm", "allgather", "convert", "merge_running_stats", "revert", "unsynced"]
+__all__ = ["SyncBatchNorm", "allgather", "convert", "describe", "fuse", "merge_running_stats", "revert", "unsynced"]
 
 
 class SyncBatchNorm(AdapterLayer):

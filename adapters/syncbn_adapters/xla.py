@@ -3,10 +3,12 @@
 from ._runtimes.xla import Xla
 from ._torch import layer
 from ._torch.api import AdapterLayer, Api
+from ._torch.convert.fuse import fuse
 from ._torch.convert.model import revert
+from ._torch.describe import describe
 from ._torch.unsynced import unsynced
 
-__all__ = ["SyncBatchNorm", "allgather", "convert", "merge_running_stats", "revert", "unsynced"]
+__all__ = ["SyncBatchNorm", "allgather", "convert", "describe", "fuse", "merge_running_stats", "revert", "unsynced"]
 
 
 class SyncBatchNorm(AdapterLayer):

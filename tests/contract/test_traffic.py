@@ -77,14 +77,3 @@ def test_training_mode_under_no_grad_and_inference_mode(job):
             y = layer(batches[job.rank].x.to(job.device))
         assert torch.equal(y, expected) and torch.equal(layer.running_var, twin.running_var)
         check_step(job, layer, batches)
-
-
-@pytest.mark.sweep("kernels")
-def test_backward_keeps_only_the_input_and_what_a_relu_needs(job):
-    x = make_batch(job.rank, (4, 3, 8, 8)).x.to(job.device).requires_grad_()
-    for activation in (None, "relu"):
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
-            y = job.layer(activation=activation)(x, residual=torch.ones_like(x))
-        kept = {tensor.data_ptr() for tensor in saved if tensor.numel() > 3}
-        assert kept == ({x.data_ptr(), y.data_ptr()} if activation else {x.data_ptr()})

@@ -11,6 +11,7 @@ from torch import nn
 from syncbn_adapters._sync import group as _group
 from tests.contract.test_exactness import channels_last
 from tests.rig.oracle import (
+    ACTIVATIONS,
     TOLERANCE,
     assert_close,
     check_step,
@@ -19,6 +20,7 @@ from tests.rig.oracle import (
     make_batch,
     randomise,
     unequal_batches,
+    widened,
 )
 
 DRIVERS = [f"tests.custom_device.{name}_driver" for name in ("carried", "staged", "backend")]
@@ -40,6 +42,12 @@ def test_a_mask_a_residual_and_a_relu_in_training_and_eval(job, dtype):
     expected = nn.functional.batch_norm(exact(x), *vectors).where(mask.unsqueeze(1), 0)
     assert y.dtype == dtype
     assert_close(y, (expected + residual).relu(), TOLERANCE[dtype], "the eval output")
+
+
+def test_each_activation(job):
+    for activation in ACTIVATIONS:
+        layer = widened(job.layer(activation=activation))
+        check_step(job, layer, unequal_batches(job, masked=True, residual=True), activation=activation)
 
 
 def test_statistics_are_bit_identical_on_all_ranks(job):

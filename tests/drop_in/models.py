@@ -109,6 +109,24 @@ class Block(nn.Module):
         return self.head_bn(self.head((self.bn(self.conv(x)) + self.side_bn(self.side_conv(x))).relu()))
 
 
+class Residual(nn.Module):
+    """Written as torchvision's ResNet block is, with one activation module for two places."""
+
+    def __init__(self, activation=nn.ReLU):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4)
+        self.conv2, self.bn2 = nn.Conv2d(4, 3, 1), nn.BatchNorm2d(3)
+        self.act = activation(inplace=True)
+
+    def forward(self, x):
+        out = self.conv1(x)
+        out = self.bn1(out)
+        out = self.act(out)
+        out = self.bn2(self.conv2(out))
+        out += x
+        return self.act(out)
+
+
 def check_against_one_process(job, plain, *, wrap=None, steps=2, tolerance=1e-11, trailing=(3, 5, 5)):
     """A converted copy of `plain`, run through `wrap` on unequal batches, against `plain` on the joined batch."""
     plain = plain.double()

@@ -10,8 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 from syncbn_core import SyncError
 from tests.contract.test_drop_in import Slimmable
-from tests.drop_in.models import Block, CallsFunctional, CallsSuper, check_against_one_process
-from tests.rig.oracle import TOLERANCE, assert_close, check_step, make_batch, randomise, unequal_batches
+from tests.drop_in.models import Block, CallsFunctional, CallsSuper, Residual, check_against_one_process
+from tests.rig.oracle import (
+    ACTIVATIONS,
+    TOLERANCE,
+    assert_close,
+    check_step,
+    make_batch,
+    randomise,
+    unequal_batches,
+    widened,
+)
 
 pytestmark = pytest.mark.layout("2")
 
@@ -63,6 +72,22 @@ def test_masks_fusion_layouts_and_changing_shapes(job):
         check_step(job, layer, batches, relu=True, arrange=arrange, call=compile_whole(layer))
     layer = randomise(job.layer())
     check_step(job, layer, unequal_batches(job, (3, 1, 5), masked=True, residual=True), call=compile_whole(layer))
+
+
+def test_each_activation_with_a_residual(job):
+    for activation in ACTIVATIONS:
+        compile_whole, _ = counting_compiler("aot_eager")
+        layer, batches = widened(job.layer(activation=activation)), unequal_batches(job, masked=True, residual=True)
+        check_step(job, layer, batches, activation=activation, call=compile_whole(layer))
+
+
+def test_a_fused_model_is_one_graph_with_no_activation_left_in_it(job):
+    compile_whole, counter = counting_compiler()
+    plain = nn.Sequential(Residual(nn.SiLU), nn.BatchNorm2d(3), nn.LeakyReLU(0.2), nn.Conv2d(3, 2, 1))
+    check_against_one_process(job, plain, wrap=lambda model: compile_whole(job.api.fuse(model, recompute=True)))
+    [graph] = counter.graphs
+    assert sum("silu" in str(node.target) for node in graph.graph.nodes) == 1  # the one after the sum
+    assert not any("leaky" in str(node.target) for node in graph.graph.nodes)
 
 
 def test_a_layer_whose_output_is_unused_still_sends(job):

@@ -63,8 +63,9 @@ def test_a_layer_built_as_ours_becomes_the_class_for_its_input(shapes, cls):
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("training", [False, True])
-def test_a_fused_layer_keeps_its_function(masked, training):
-    layer = randomise(SyncBatchNorm(3, momentum=None, activation="relu")).train(training)
+@pytest.mark.parametrize("activation", ["relu", nn.LeakyReLU(0.3), nn.GELU("tanh")], ids=str)
+def test_a_fused_layer_keeps_its_function(masked, training, activation):
+    layer = randomise(SyncBatchNorm(3, momentum=None, activation=activation)).train(training)
     x, _, mask, residual = make_batch(1, (4, 3, 5), masked=masked, residual=True)
     reverted = revert(copy.deepcopy(layer))
     twins = [torch.jit.script(copy.deepcopy(reverted)), pickle.loads(pickle.dumps(reverted)), convert(reverted)]

@@ -6,12 +6,32 @@ Sums are read from the step's message, and factors are put in its answer. Output
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch.nn import functional
 
 from syncbn_adapters._native import extension
 from syncbn_core.message import HEADER_WORDS, read_moments, write_message
 from tests.native.arrays import FLOAT64, Dtype, fenced, memory
 
 HEADER = np.zeros(HEADER_WORDS)
+
+RELU, SILU = ("relu", 0.0), ("silu", 0.0)
+ACTIVATIONS = {
+    RELU: functional.relu,
+    ("relu6", 0.0): functional.relu6,
+    ("leaky_relu", -0.25): lambda z: functional.leaky_relu(z, -0.25),
+    ("hardswish", 0.0): functional.hardswish,
+    SILU: functional.silu,
+    ("gelu", 0.0): functional.gelu,
+    ("gelu_tanh", 0.0): lambda z: functional.gelu(z, approximate="tanh"),
+}
+
+
+def activated(activation, z):
+    """The values and the derivative, from torch in float64."""
+    z = torch.tensor(z, dtype=torch.float64, requires_grad=True)
+    y = z.clone() if activation is None else ACTIVATIONS[activation](z)
+    return y.detach().numpy(), torch.autograd.grad(y.sum(), z)[0].numpy()
 
 
 def peers(answer=None, sent=None):
@@ -47,21 +67,25 @@ class Kernels:
         assert count == (x.shape[0] * x.shape[2] if mask is None else mask.sum())
         return mean[0], m2[0]
 
-    def normalize(self, x, mean, scale, shift=None, residual=None, relu=False, mask=None):
+    def normalize(self, x, mean, scale, shift=None, residual=None, activation=None, mask=None):
         y = self._blank_like(x)
-        extension.normalize(*self._shared(x, mask, mean, scale), (*map(memory, (y, shift, residual)), relu))
+        extension.normalize(*self._shared(x, mask, mean, scale), (*map(memory, (y, shift, residual)), activation))
         return y
 
-    def gradient_sums(self, dy, x, mean, y=None, mask=None):
-        gated = None if y is None else self._blank_like(x)
+    def gradient_sums(self, dy, x, mean, mask=None, activation=None, scale=1.0, shift=None, residual=None, y=None):
+        dz = None if activation is None else self._blank_like(x)
+        output = activation and (*map(memory, (y, shift, residual)), activation)
         sums = [self._place(np.full(x.shape[1], np.nan)) for _ in range(2)]
-        extension.backward(*self._shared(x, mask, mean), None, *map(memory, (dy, y, gated, None, *sums)))
-        return sums[1], sums[0], gated
+        extension.backward(*self._shared(x, mask, mean, scale), None, output, *map(memory, (dy, dz, None, *sums)))
+        return sums[1], sums[0], dz
+
+    def checksum(self, y):
+        return extension.checksum(*self._shared(y, None)[:3])
 
     def input_gradient(self, dy, x, mean, scale, mean_dy, slope, in_place=False, mask=None):
         dx = dy if in_place else self._blank_like(x)
         group = peers(write_message(HEADER, [0], mean_dy, slope)[None])
-        extension.backward(*self._shared(x, mask, mean, scale), group, *map(memory, (dy, None, None, dx, None, None)))
+        extension.backward(*self._shared(x, mask, mean, scale), group, None, *map(memory, (dy, None, dx, None, None)))
         return dx
 
     def _shared(self, x, mask, mean=0.0, scale=1.0):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.native.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from tests.native.kernels import Kernels, channel_sums
+from tests.native.kernels import ACTIVATIONS, RELU, Kernels, activated, channel_sums
 
 LAYOUTS = {"planes": (3, 5, 1000), "short planes": (300, 5, 3), "channels-last": (3000, 5, 1), "few rows": (7, 150, 1)}
 layouts = pytest.mark.parametrize("shape", LAYOUTS.values(), ids=LAYOUTS)
@@ -76,8 +76,46 @@ def test_relu_keeps_nan(dtype, shape):
     kernels = Kernels(dtype)
     x = kernels.store(np.resize([np.nan, -np.inf, np.inf, -1, 2, -np.nan, 0], shape))
     zeros, ones = np.zeros(shape[1]), np.ones(shape[1])
-    y = kernels.normalize(x, zeros, ones, relu=True)
+    y = kernels.normalize(x, zeros, ones, activation=RELU)
     np.testing.assert_array_equal(dtype.decode(y), np.maximum(dtype.decode(x), 0))
+
+
+@full_precision
+def test_each_activation_and_its_derivative_over_the_whole_range(instruction_set, precision):
+    kernels, zero, one = Kernels(precision), np.zeros(1), np.ones(1)
+    far = np.logspace(-30, 12, 400)
+    x = kernels.store(np.concatenate([np.arange(-100, 100, 1 / 64), far, -far, [np.nan]]).reshape(1, 1, -1))
+    z, dy = precision.decode(x), kernels.store(np.ones(x.shape))
+    for activation in ACTIVATIONS:
+        values, derivative = activated(activation, z)
+        error = 8 * precision.arithmetic
+        allowed = max(2 * error, 1e-14)  # torch's own 1 + tanh(u) cancels
+        y = kernels.normalize(x, zero, one, activation=activation)
+        np.testing.assert_allclose(y, values, rtol=error, atol=error, err_msg=activation[0])
+        dz = kernels.gradient_sums(dy, x, zero, activation=activation)[2]
+        np.testing.assert_allclose(dz[..., :-1], derivative[..., :-1], 0, allowed, err_msg=activation[0])
+
+
+@layouts
+def test_backward_finds_each_value_on_the_same_side_of_the_kink(instruction_set, shape):
+    """Each channel is one value, whose shift leaves only what rounding, fused or not, makes of it."""
+    kernels, (value, scale) = Kernels(FLOAT32), noise((2, shape[1])).astype(np.float32)
+    x, dy = kernels.store(np.broadcast_to(value[:, None], shape)), kernels.store(np.ones(shape))
+    mean, shift = np.zeros(shape[1]), -(value * scale).astype(np.float64)
+    y = kernels.normalize(x, mean, scale, shift, activation=RELU)
+    dz = kernels.gradient_sums(dy, x, mean, activation=RELU, scale=scale, shift=shift)[2]
+    assert np.array_equal(dz, y > 0)
+
+
+@pytest.mark.parametrize("length", [1, 37, 200_003])
+def test_the_checksum_sees_any_change(dtype, length):
+    kernels, values = Kernels(dtype, threads=2), noise((2, 1, length))
+    variants = [values, -values, 2 * values, values[::-1]]
+    for place in {0, length, 2 * length - 1}:
+        variants.append(values.copy())
+        variants[-1].flat[place] += 1
+    checksums = [kernels.checksum(kernels.store(variant)) for variant in [*variants, values]]
+    assert len(set(checksums)) == len(variants) and checksums[0] == checksums[-1]
 
 
 def test_a_nan_with_every_bit_set_is_not_rounded_to_zero(dtype):
@@ -90,7 +128,7 @@ def test_a_nan_with_every_bit_set_is_not_rounded_to_zero(dtype):
 def test_a_closed_gate_stops_a_non_finite_gradient(dtype):
     kernels = Kernels(dtype)
     dy, x, y = (kernels.store(np.resize(values, (1, 1, 30))) for values in ([np.inf, np.nan, 1], [2], [0, -1, 1]))
-    sum_dy, sum_dy_centred, _ = kernels.gradient_sums(dy, x, np.zeros(1), y)
+    sum_dy, sum_dy_centred, _ = kernels.gradient_sums(dy, x, np.zeros(1), activation=RELU, y=y)
     assert (sum_dy[0], sum_dy_centred[0]) == (10, 20)
 
 

@@ -14,20 +14,21 @@ from tests.native.kernels import HEADER, peers
 SHAPE = (2, 3, 4)
 LAYOUT = (*SHAPE, 0, 0, 0, 0, 0)
 SHARED = ["layout", "threads", "x", "mask", "statistics"]
-OUTPUT = ["y", "bias", "residual", "relu"]
+OUTPUT = ["y", "bias", "residual", "activation"]
 SIGNATURES = {
     "forward": [*SHARED, "peers", "weight", ["running_mean", "running_var", "counter", "momentum"], "eps", OUTPUT],
     "normalize": [*SHARED, OUTPUT],
-    "backward": [*SHARED, "peers", "dy", "y", "gated", "dx", "dweight", "dbias"],
+    "backward": [*SHARED, "peers", OUTPUT, "dy", "dz", "dx", "dweight", "dbias"],
+    "checksum": ["layout", "threads", "y"],
 }
 TENSORS = {
-    **dict.fromkeys(["x", "y", "residual", "dy", "gated", "dx"], (SHAPE, np.float32)),
+    **dict.fromkeys(["x", "y", "residual", "dy", "dz", "dx"], (SHAPE, np.float32)),
     **dict.fromkeys(["weight", "bias", "running_mean", "running_var", "dweight", "dbias"], (3, np.float32)),
     "mask": ((2, 4), np.uint8),
     "statistics": ((5, 3), np.float64),
     "counter": (1, np.int64),
 }
-PLAIN = {"layout": LAYOUT, "threads": 1, "peers": peers(), "momentum": 0.1, "eps": 1e-5, "relu": True}
+PLAIN = {"layout": LAYOUT, "threads": 1, "peers": peers(), "momentum": 0.1, "eps": 1e-5, "activation": ("relu", 0.0)}
 
 
 class Call:
@@ -84,7 +85,9 @@ def test_bad_tensors(name, argument):
 
 
 def test_other_bad_arguments():
-    Call("backward").refuses(ValueError, "y and gated come as a pair", y=None)
+    Call("backward").refuses(ValueError, "an activation and dz come as a pair", dz=None)
+    Call("forward").refuses(ValueError, "no kernel for the activation", activation=("tanh", 0.0))
+    Call("forward").refuses(TypeError, "must be", activation=True)
     Call("forward").refuses(TypeError, "real number", momentum="0.1")
     Call("forward").refuses(AttributeError, "data_ptr", x=None)
     for bad in [[], (b"short", None, print), (HEADER.tobytes(), None)]:

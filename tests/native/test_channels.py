@@ -40,7 +40,7 @@ def test_the_same_bits_as_numpy(instruction_set, counts, width, dtypes, momentum
     layout = (1, width, 1, FLOAT64.code, dtypes[0].code, 0, dtypes[1].code, dtypes[2].code)
     shared = (layout, 1, memory(x), None, memory(statistics), peers(rows))
     extension.forward(*shared, memory(stored[0]), (*map(memory, (*stored[1:], counter)), momentum), 1e-5, None)
-    extension.backward(*shared, memory(dy), None, None, memory(dx), None, None)
+    extension.backward(*shared, None, memory(dy), None, memory(dx), None, None)
 
     assert (statistics[0] == sum(counts)).all() and counter == 4 + (finite and sum(counts) > 1)
     remainder = moments.mean - moments.mean.astype(np.float32)

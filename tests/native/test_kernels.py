@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.native.kernels import Kernels, channel_sums
+from tests.native.kernels import ACTIVATIONS, RELU, SILU, Kernels, activated, channel_sums
 
 quick = settings(
     max_examples=30, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -24,6 +24,8 @@ shapes = st.one_of(
     shapes_within((1, 9), (1000, 2100), (1, 2)),  # more channels than a tile holds
     shapes_within((1, 2), (1, 3), (2000, 9000)),  # planes longer than a run
 )
+
+activations = st.sampled_from([None, None, SILU, *ACTIVATIONS])
 
 # Large enough for threads. Each is cut in a different way.
 THREADED_SHAPES = [
@@ -79,26 +81,33 @@ def check_moments(case):
     np.testing.assert_allclose(m2, expected_m2, rtol=128 * case.dtype.arithmetic, atol=1e-15)
 
 
-def check_normalize(case, has_shift, has_residual, relu):
+def check_normalize(case, has_shift, has_residual, activation):
     scale, shift = case.vector(), case.vector() * has_shift
     residual, added = case.array() if has_residual else (None, 0)
-    y = case.kernels.normalize(case.x, case.mean, scale, shift if has_shift else None, residual, relu, case.mask)
+    y = case.kernels.normalize(case.x, case.mean, scale, shift if has_shift else None, residual, activation, case.mask)
     scaled = case.centred * scale[:, None]
     expected = case.kept(scaled + shift[:, None]) + added
-    case.assert_elements(y, np.maximum(expected, 0) if relu else expected, abs(scaled) + abs(added))
+    case.assert_elements(y, activated(activation, expected)[0], abs(scaled) + abs(added) + abs(expected))
 
 
-def check_gradient_sums(case, is_gated):
-    dy, gradient = case.array(padding=np.inf)
-    y = None
-    if is_gated:
-        y = case.kernels.store(case.random.choice([-1, -0.0, 0, 0.5, 2, np.nan], case.shape))
-        gradient = np.where(case.dtype.decode(y) <= 0, 0, gradient)
-    sum_dy, sum_dy_centred, gated = case.kernels.gradient_sums(dy, case.x, case.mean, y, case.mask)
+def check_gradient_sums(case, activation, has_residual):
+    dy, gradient = case.array(padding=None if activation else np.inf)
+    forward = {}
+    if activation is RELU and has_residual:
+        forward["y"] = case.kernels.store(case.random.choice([-1, -0.0, 0, 0.5, 2, np.nan], case.shape))
+        expected, is_clear = np.where(case.dtype.decode(forward["y"]) <= 0, 0, gradient), True
+    elif activation:
+        residual, added = case.array() if has_residual else (None, 0)
+        forward = {"scale": 2 * case.vector(), "shift": case.vector(), "residual": residual}
+        z = case.kept(case.centred * forward["scale"][:, None] + forward["shift"][:, None]) + added
+        expected = gradient * activated(activation, z)[1]
+        is_clear = abs(z - 3 * np.round(z / 3)) > 1e-4  # of every kink
+    sum_dy, sum_dy_centred, dz = case.kernels.gradient_sums(dy, case.x, case.mean, case.mask, activation, **forward)
+    if activation:
+        case.assert_elements(dz, np.where(is_clear, expected, case.dtype.decode(dz)), 8 * abs(gradient))
+        gradient = case.dtype.decode(dz)
     case.assert_sum(sum_dy, case.kept(gradient))
     case.assert_sum(sum_dy_centred, case.kept(gradient) * case.centred)
-    if is_gated:
-        assert np.array_equal(case.dtype.decode(gated), gradient)
 
 
 def check_input_gradient(case, in_place):
@@ -123,15 +132,15 @@ def test_moments(dtype, data):
 
 
 @quick
-@given(st.data(), st.booleans(), st.booleans(), st.booleans())
-def test_normalize(dtype, data, has_shift, has_residual, relu):
-    check_normalize(data.draw(cases(dtype)), has_shift, has_residual, relu)
+@given(st.data(), st.booleans(), st.booleans(), activations)
+def test_normalize(dtype, data, has_shift, has_residual, activation):
+    check_normalize(data.draw(cases(dtype)), has_shift, has_residual, activation)
 
 
 @quick
-@given(st.data(), st.booleans())
-def test_gradient_sums(dtype, data, is_gated):
-    check_gradient_sums(data.draw(cases(dtype)), is_gated)
+@given(st.data(), activations, st.booleans())
+def test_gradient_sums(dtype, data, activation, has_residual):
+    check_gradient_sums(data.draw(cases(dtype)), activation, has_residual)
 
 
 @quick
@@ -140,10 +149,10 @@ def test_input_gradient(dtype, data, in_place):
     check_input_gradient(data.draw(cases(dtype)), in_place)
 
 
-def check_all(case):
+def check_all(case, activation):
     check_moments(case)
-    check_normalize(case, has_shift=True, has_residual=True, relu=True)
-    check_gradient_sums(case, is_gated=True)
+    check_normalize(case, has_shift=True, has_residual=activation is RELU, activation=activation)
+    check_gradient_sums(case, activation, has_residual=activation is RELU)
     check_input_gradient(case, in_place=True)
 
 
@@ -151,12 +160,13 @@ def check_all(case):
 def test_every_tail_stops_at_the_end_of_the_array(dtype, valid):
     for length in range(1, 35):
         for shape in [(2, 2, length), (5, length, 1)]:
-            check_all(Case(Kernels(dtype), shape, seed=length, valid=valid))
+            for activation in (RELU, SILU):
+                check_all(Case(Kernels(dtype), shape, seed=length, valid=valid), activation)
 
 
 @pytest.mark.parametrize("shape", THREADED_SHAPES, ids=str)
 @pytest.mark.parametrize("valid", [None, 0.7])
 def test_threads_are_right_and_repeatable(dtype, shape, valid):
     case = Case(Kernels(dtype, threads=2 + (dtype.code + shape[0]) % 3), shape, seed=0, valid=valid)
-    check_all(case)
+    check_all(case, SILU if dtype.code % 2 else RELU)
     assert np.array_equal(case.kernels.moments(case.x, case.mask), case.kernels.moments(case.x, case.mask))

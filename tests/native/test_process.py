@@ -65,7 +65,7 @@ def test_an_output_without_pages_yet_is_written_and_its_neighbours_kept(threads)
     fresh = np.frombuffer(mmap.mmap(-1, x.nbytes + 8, flags=mmap.MAP_PRIVATE), np.float32)
     fresh[0] = fresh[-1] = -1
     y, statistics = fresh[1:-1], np.full((5, 3), -1.0)
-    output = (memory(y), None, None, False)
+    output = (memory(y), None, None, None)
     extension.normalize((*x.shape, 0, 0, 0, 0, 0), threads, memory(x), None, memory(statistics), output)
     assert (y == -2).all() and fresh[0] == fresh[-1] == -1
 

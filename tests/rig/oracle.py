@@ -4,10 +4,14 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
+from torch import nn
 from torch.nn import functional
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 AT_LARGE_MEAN = 2e-3  # float32 at mean 1e4
+
+ACTIVATIONS = [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(-0.3), nn.SiLU(), nn.Hardswish(), nn.GELU(), nn.GELU("tanh")]
+_KINKS = {nn.ReLU: [0], nn.ReLU6: [0, 6], nn.LeakyReLU: [0], nn.Hardswish: [-3, 3]}
 
 ALONE = SimpleNamespace(rank=0, everyone=[0], device="cpu", share=lambda value: [value])  # a job with no runtime
 
@@ -42,6 +46,14 @@ def randomise(layer, seed=7):
         for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
             if tensor is not None:
                 tensor.copy_(torch.rand(tensor.shape, generator=generator) + 0.5)
+    return layer
+
+
+def widened(layer):
+    """Random parameters whose output reaches past every kink of an activation."""
+    randomise(layer)
+    with torch.no_grad():
+        layer.weight.mul_(3)
     return layer
 
 
@@ -80,14 +92,31 @@ def joined_norm(inputs, masks, weights, biases, mean=None, var=None, momentum=0.
     ]
 
 
-def check_step(job, layer, batches, group=None, *, tolerance=None, relu=False, arrange=None, call=None):
+def _clear_of_kinks(layer, batches, group, activation, tolerance):
+    """With no upstream gradient where rounding may put a value on either side of one."""
+    weight, bias = 1 if layer.weight is None else exact(layer.weight), 0 if layer.bias is None else exact(layer.bias)
+    inputs, masks = [exact(batches[rank].x) for rank in group], [batches[rank].mask for rank in group]
+    batches = list(batches)
+    for rank, z in zip(group, joined_norm(inputs, masks, [weight] * len(group), [bias] * len(group), eps=layer.eps)):
+        z = z if batches[rank].residual is None else z + exact(batches[rank].residual)
+        for kink in _KINKS.get(type(activation), ()):
+            batches[rank] = batches[rank]._replace(dy=batches[rank].dy * ((z - kink).abs() > 6 * tolerance))
+    return batches
+
+
+def check_step(
+    job, layer, batches, group=None, *, tolerance=None, relu=False, activation=None, arrange=None, call=None
+):
     """One forward and backward on this rank's batch, against the oracle on the batches of `group`.
 
-    `arrange` gives the input its strides, and `call` stands in for the layer. Returns the output and input gradient.
+    `arrange` gives the input its strides, `call` stands in for the layer, and `activation` is the module that the
+    oracle ends in. Returns the output and input gradient.
     """
     group = job.everyone if group is None else list(group)
+    tolerance = tolerance or TOLERANCE[batches[job.rank].x.dtype]
+    if activation is not None:
+        batches = _clear_of_kinks(layer, batches, group, activation, tolerance)
     mine, batch = group.index(job.rank), batches[job.rank]
-    tolerance = tolerance or TOLERANCE[batch.x.dtype]
     mean, var, counter = (
         exact(getattr(layer, name)) for name in ("running_mean", "running_var", "num_batches_tracked")
     )
@@ -120,6 +149,7 @@ def check_step(job, layer, batches, group=None, *, tolerance=None, relu=False, a
         inputs, [batches[rank].mask for rank in group], weights, biases, mean, var, momentum, layer.eps
     )
     outputs = [output + leaves.get("residual", 0) for output, leaves in zip(outputs, references)]
+    outputs = outputs if activation is None else list(map(activation, outputs))
     upstream = [exact(batches[rank].dy) for rank in group]
     if relu:  # rounding may put a value on either side of zero, so the gradient follows the layer's own choice
         gates = job.share(exact(y) > 0)

@@ -15,7 +15,7 @@ from tests.rig.oracle import ALONE, assert_close, assert_unchanged, check_step, 
 
 
 def test_the_public_names():
-    names = ["SyncBatchNorm", "allgather", "convert", "merge_running_stats", "revert", "unsynced"]
+    names = ["SyncBatchNorm", "allgather", "convert", "describe", "fuse", "merge_running_stats", "revert", "unsynced"]
     assert torch_distributed.__all__ == names
 
 
@@ -136,7 +136,9 @@ def test_bad_input(x, extras, error, words, training):
         ({"eps": -1}, ValueError, "eps=-1"),
         ({"momentum": "0.1"}, TypeError, "momentum='0.1'"),
         ({"scope": "local"}, ValueError, "unknown scope 'local'"),
-        ({"activation": "gelu"}, ValueError, "unknown activation 'gelu'"),
+        ({"activation": "tanh"}, ValueError, "unknown activation 'tanh'; pass None, one of 'relu', "),
+        ({"activation": nn.SiLU}, ValueError, "an instance of torch's own module"),
+        ({"activation": type("Mine", (nn.ReLU,), {})()}, ValueError, "unknown activation Mine"),
         ({"name": 3}, TypeError, "name=3"),
         ({"process_group": [0, 1]}, TypeError, r"process_group=\[0, 1\]"),
         ({"process_group": object(), "scope": 2}, ValueError, "only one of them"),

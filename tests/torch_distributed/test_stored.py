@@ -1,4 +1,4 @@
-"""A model that the first release (dcd42b7) pickled after one step. The file is kept as it was written."""
+"""Models that were pickled after one step, format 1 by dcd42b7. The files are kept as they were written."""
 
 from pathlib import Path
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.rig.oracle import assert_unchanged, check_step, unequal_batches
-from tests.torch_distributed.users_layer import NormThenRelu
+from tests.rig.oracle import assert_close, assert_unchanged, check_step, unequal_batches
+from tests.torch_distributed.users_layer import NormAndActivation, NormThenRelu
 
 pytestmark = pytest.mark.layout("2+2")
 
@@ -31,3 +31,14 @@ def test_converted_layers_revert_to_their_own_classes(job):
     model = job.api.revert(load()["model"])
     classes = {"built": nn.BatchNorm2d, "stock": nn.BatchNorm2d, "subclass": NormThenRelu, "torch's": nn.SyncBatchNorm}
     assert {name: type(model[name]) for name in classes} == classes
+
+
+def test_a_fused_model_of_format_3_is_still_fused(job):
+    stored = torch.load(Path(__file__).with_name("format_3.pt"), weights_only=False)
+    model = stored["model"]
+    described = [(layer.activation, layer.recompute) for layer in job.api.describe(model).layers]
+    assert described == [("relu6", True), ("silu", True), ("leaky_relu(0.2)", True), (None, False)]
+    with job.api.unsynced():
+        assert_close(model(stored["input"]), stored["output"], 2e-5)
+    assert_close(job.api.revert(model)(stored["input"]), stored["output"], 2e-5)
+    assert type(model) is nn.Sequential and type(model[2]) is NormAndActivation

@@ -18,7 +18,6 @@ from syncbn_core.errors import list_ranks
 from syncbn_core.message import Direction, pack_bytes, unpack_bytes
 from syncbn_core.scope import Scope, resolve_scope
 
-from .describe import describe_layer
 from .start import find_runtime, started
 
 _WIDTH = 16
@@ -50,8 +49,9 @@ def run_check(scope: Scope | None, device_type: str | None, as_json: bool) -> in
 
 def _examine(adapter: Any, device: torch.device, scope: Scope | None) -> tuple[int, dict[str, Any]]:
     layer = adapter.SyncBatchNorm(_WIDTH, scope=scope, name="check", device=device)
-    group, kernels = describe_layer(layer, torch.ones(1, _WIDTH, device=device))
+    group = layer._syncbn.group(device)
     error = _error_of_one_step(layer, device, group.rank, group.ranks)
+    kernels = adapter.describe(layer).layers[0].kernels
     in_force = resolve_scope(scope, group.settings)
     microseconds = _time_allgather(adapter, device, in_force)
     transport, path = group.transport, None

@@ -19,8 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from syncbn_core.arrays import Array
 
-from ..torch_distributed import convert, merge_running_stats
-from .describe import describe_layer
+from ..torch_distributed import convert, describe, merge_running_stats
 
 RANKS = 4
 RANKS_PER_NODE = 2
@@ -91,14 +90,14 @@ def _train(name: str, inputs: Tensor, targets: Tensor, show_progress: bool) -> d
             history.append((step, _accuracy(model, inputs[_TRAINING_IMAGES:], targets[_TRAINING_IMAGES:])))
             if show_progress:
                 _show_progress(name, step, len(batches), history[-1][1])
-    group, kernels = describe_layer(model[1], model[0](inputs[:IMAGES_PER_RANK]))
+    layer = describe(model).layers[0]
     return {
         "accuracy": history[-1][1],
         "history": history,
         "step_ms": 1000 * statistics.median(seconds),
-        "batch": len(group.ranks) * IMAGES_PER_RANK,
-        "kernels": kernels,
-        "transport": group.transport,
+        "batch": len(layer.ranks or ()) * IMAGES_PER_RANK,
+        "kernels": layer.kernels,
+        "transport": layer.transport,
     }
 
 

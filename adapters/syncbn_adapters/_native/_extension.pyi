@@ -18,7 +18,8 @@ _Layout: TypeAlias = tuple[int, ...]
 # The header, the member of a segment that may be tried first, and what to call for any other way or outcome.
 _Peers: TypeAlias = tuple[bytes, _Member | None, Callable[[bytearray], NDArray[np.float64]]]
 _Running: TypeAlias = tuple[_Tensor, _Tensor, _Tensor | None, float | None]  # mean, variance, counter, momentum
-_Output: TypeAlias = tuple[_Tensor, _Tensor | None, _Tensor | None, bool]  # y, bias, residual, relu
+# y, bias, residual, and the activation's name and slope
+_Output: TypeAlias = tuple[_Tensor | None, _Tensor | None, _Tensor | None, tuple[str, float] | None]
 
 def forward(
     layout: _Layout,
@@ -38,7 +39,7 @@ def forward(
 def normalize(
     layout: _Layout, threads: int, x: _Tensor, mask: _Tensor | None, statistics: _Tensor, output: _Output, /
 ) -> None:
-    """y = (x - mean) * scale + bias, or zero under the mask; then the residual, and a ReLU that keeps NaN."""
+    """y = activation(z), where z is (x - mean) * scale + bias, or zero under the mask, plus the residual."""
 
 def backward(
     layout: _Layout,
@@ -47,18 +48,22 @@ def backward(
     mask: _Tensor | None,
     statistics: _Tensor,
     peers: _Peers | None,
+    output: _Output | None,
     dy: _Tensor,
-    y: _Tensor | None,
-    gated: _Tensor | None,
+    dz: _Tensor | None,
     dx: _Tensor | None,
     dweight: _Tensor | None,
     dbias: _Tensor | None,
     /,
 ) -> None:
-    """Write the last four. `gated` is dy, but zero where the ReLU's output y <= 0; it may be `dx` too.
+    """Write the last four. Only `dx` takes an exchange.
 
-    Only `dx` takes an exchange.
+    With an activation, `output` is forward's, and `dz` takes the gradient of z; it may be `dx` too. A ReLU's y stands
+    in for z. Without y, z is worked out again.
     """
+
+def checksum(layout: _Layout, threads: int, y: _Tensor, /) -> int:
+    """64 bits that change if the values or their order do, or the number of threads."""
 
 def instruction_set() -> str:
     """The one in use: "avx512", "avx2" or "baseline"."""

@@ -57,6 +57,7 @@ class Group:
         self.transport = transport  # of host vectors, in words
         self.alone = collective is None and shared_memory is None
         self.is_closed = False
+        self.has_carried = False  # whether a device's tensors have travelled without the host
         self.fault: str | None = None  # found after its call had returned; every later call raises it
         self._broken: str | None = None
         self._lost_error = lost_error
@@ -111,6 +112,7 @@ class Group:
                 return namespace(message).concatenate((message[:VECTORS], total))[None]
         if not on_host:
             assert runtime is not None
+            self.has_carried = True
             return self.send(functools.partial(runtime.allgather_on_device, room=room), envelope, message)
         rows = self._gather(envelope, message)
         heads = envelope.heads(rows)

@@ -12,9 +12,10 @@ from syncbn_core.message import Direction
 
 from .._sync.envelope import Envelope
 from . import compat
+from .activation import Activation
 from .checks import check_transforms, refuse_batched_gradient
 from .layout import holds_its_values
-from .records import Running
+from .records import Activated, Running, kept_for
 from .second_order import differentiable_backward
 from .state import LayerState
 from .step import Call
@@ -35,7 +36,11 @@ class SyncBatchNormFunction(torch.autograd.Function):
         if compat.is_view(y):  # autograd would refuse an in-place activation on it
             y = y.detach()
         ctx.call, ctx.bias = call, bias  # only its dtype is wanted, so as in torch it may change meanwhile
-        ctx.save_for_backward(x, mask, weight, y if call.relu else None)
+        if call.activation is None:
+            ctx.save_for_backward(x, mask, weight)
+        else:
+            ctx.shift = bias if bias is None else bias.clone()
+            ctx.save_for_backward(x, mask, weight, *kept_for(call.activation, y, residual))
         return y
 
     @staticmethod
@@ -43,14 +48,15 @@ class SyncBatchNormFunction(torch.autograd.Function):
         call: Call = ctx.call
         if compat.is_legacy_batched(dy) or compat.is_batched(dy):
             refuse_batched_gradient(call.identity)
-        x, mask, weight, relu_output = ctx.saved_tensors
+        x, mask, weight, *kept = ctx.saved_tensors
+        activated = None if call.activation is None else Activated(kept[0], ctx.shift, kept[1], call.activation)
         group, bias, statistics, needs = call.group, ctx.bias, ctx.statistics, ctx.needs_input_grad
         if torch.is_grad_enabled():
-            return (*differentiable_backward(call, dy, x, mask, weight, relu_output, statistics, needs), None)
+            return (*differentiable_backward(call, dy, x, mask, weight, bias, activated, statistics, needs), None)
         envelope = None
         if needs[0]:
             envelope = group.envelope(call.identity, Direction.BACKWARD, True, x.shape[1], call.number)
-        return (*call.step.backward(group, envelope, dy, x, mask, weight, bias, relu_output, statistics, needs), None)
+        return (*call.step.backward(group, envelope, dy, x, mask, weight, bias, activated, statistics, needs), None)
 
 
 _apply = compat.bare_apply(SyncBatchNormFunction)
@@ -70,14 +76,14 @@ def train_eagerly(
     mask: Tensor | None,
     running: Running | None,
     eps: float,
-    relu: bool,
+    activation: Activation | None,
     synced: bool,
 ) -> Tensor:
     if (type(x) is not Tensor or residual is not None) and has_torch_function((x, residual)):
         # A subclass such as MONAI's then gives the result its class and metadata, as it does for F.batch_norm.
         def batch_norm(x: Tensor, residual: Tensor | None) -> Tensor:
             x, residual = _undressed(x), residual if residual is None else _undressed(residual)
-            return train_eagerly(state, x, weight, bias, residual, mask, running, eps, relu, synced)
+            return train_eagerly(state, x, weight, bias, residual, mask, running, eps, activation, synced)
 
         return handle_torch_function(batch_norm, (x, residual), x, residual)
     if compat.forward_ad_state["_current_level"] >= 0 or compat.is_under_functorch():
@@ -88,5 +94,8 @@ def train_eagerly(
     group = (plan.group or state.join(plan, x.device)) if forward.synced else state.solo
     needs_grad = x.requires_grad and torch.is_grad_enabled()
     envelope = group.envelope(state.identity, direction, needs_grad, x.shape[1], forward.number)
-    call = Call(plan.step, group, state.identity, forward.number, eps, relu)
-    return _apply(x, weight, bias, residual, (call, envelope, mask, running))
+    call = Call(plan.step, group, state.identity, forward.number, eps, activation)
+    y = _apply(x, weight, bias, residual, (call, envelope, mask, running))
+    if state.recomputer is not None:
+        state.recomputer.follow(call, x, bias, y, residual is not None)
+    return y

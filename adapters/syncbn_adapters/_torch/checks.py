@@ -80,7 +80,7 @@ def refuse_batched_gradient(layer: Identity) -> NoReturn:
     )
 
 
-def check_extras(layer: Identity, x: Tensor, mask: Tensor | None, residual: Tensor | None, relu: bool) -> None:
+def check_extras(layer: Identity, x: Tensor, mask: Tensor | None, residual: Tensor | None, activates: bool) -> None:
     for argument, value in (("mask", mask), ("residual", residual)):
         if value is None:
             continue
@@ -92,8 +92,8 @@ def check_extras(layer: Identity, x: Tensor, mask: Tensor | None, residual: Tens
             raise ValueError(f"{layer} got {argument}= on {value.device}; move it to {x.device}, with the input")
     if mask is not None:
         check_mask(mask, (x.shape[0], *x.shape[2:]))
-    if residual is not None and residual.is_complex() and relu:
-        raise TypeError(f"{layer} got a {residual.dtype} residual, which its ReLU cannot take; pass a real one")
+    if residual is not None and residual.is_complex() and activates:
+        raise TypeError(f"{layer} got a {residual.dtype} residual, which its activation cannot take; pass a real one")
     if residual is not None and residual.shape != x.shape:
         raise ValueError(
             f"{layer} got a residual of shape {tuple(residual.shape)}; expand it to the shape {tuple(x.shape)}"

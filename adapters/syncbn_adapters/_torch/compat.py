@@ -14,10 +14,11 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.function import FunctionCtx
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+from torch.nn.modules import module as all_modules
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -30,6 +31,20 @@ is_lazy_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 is_batched: Callable[[Tensor], bool] = torch._C._functorch.is_batchedtensor
 is_legacy_batched: Callable[[Tensor], bool] = getattr(torch._C._functorch, "is_legacy_batchedtensor", is_batched)  # 2.1
+without_subclass_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+
+
+def version(tensor: Tensor) -> int:
+    """It goes up with each change in place."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -40,6 +55,26 @@ def shares_memory(tensor: Tensor, whole: Tensor) -> bool:
     if is_compiling():  # Dynamo follows views only
         return tensor._base is whole
     return bool(torch._C._is_alias_of(tensor, whole))  # type: ignore[attr-defined]
+
+
+# ---- Modules
+
+
+def is_called_as_it_is(module: nn.Module) -> bool:
+    """Whether calling it runs its class's `forward` and nothing else."""
+    return not (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or all_modules._global_forward_pre_hooks
+        or all_modules._global_forward_hooks
+        or all_modules._global_backward_pre_hooks
+        or all_modules._global_backward_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+        or type(module).__call__ is not nn.Module.__call__
+    )
 
 
 # ---- Tracers and the compiler
@@ -91,6 +126,29 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]
     """Function.apply without its Python half, which only serves torch.func and costs a tenth of a small layer."""
     apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
+
+
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")  # from 2.8 on
+
+
+def can_replace_saved_tensors() -> bool:
+    """Not those that are being saved under a checkpoint or the user's hooks."""
+    return SHOWS_SAVED_TENSORS and saved_tensor_hooks(True) is None
+
+
+def saved_as_they_are(node: Any) -> list[tuple[Any, Tensor]]:
+    """Each tensor that an autograd node has saved without hooks, after the slot that holds it. No hook is run."""
+    try:
+        held = [getattr(node, name) for name in _slot_names(node.__class__)]
+    except RuntimeError:  # its backward pass has freed them
+        return []
+    slots = [slot for some in held for slot in (some if isinstance(some, tuple) else (some,)) if slot is not None]
+    return [(slot, saved) for slot in slots if slot.unpack_hook is None and (saved := slot.data) is not None]
+
+
+@functools.cache
+def _slot_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def running_node_number() -> int:

@@ -25,9 +25,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from syncbn_core.message import Direction
 
+from .activation import Activation
 from .compat import never_drop
 from .layout import dense_strides, working_dtype
-from .records import STATISTICS_ROWS, Running, Statistics
+from .records import STATISTICS_ROWS, Activated, Running, Statistics, kept_for
 from .state import LayerState
 
 with torch.inference_mode(False):
@@ -49,12 +50,12 @@ _library.define(f"statistics{_STATISTICS}", tags=_TAGS)
 _library.define(f"statistics_once{_STATISTICS}")
 _library.define(
     "normalize(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, Tensor statistics, "
-    "Tensor receipt, bool relu) -> Tensor",
+    "Tensor receipt, str activation, float slope) -> Tensor",
     tags=_TAGS,
 )
 _library.define(
-    "backward(Tensor dy, Tensor x, Tensor? mask, Tensor? weight, Tensor? bias, Tensor? relu_output, "
-    "Tensor statistics, Tensor receipt, Tensor? after, bool[] needs) -> Tensor[]",
+    "backward(Tensor dy, Tensor x, Tensor? mask, Tensor? weight, Tensor? bias, Tensor? y, Tensor? residual, "
+    "Tensor statistics, Tensor receipt, Tensor? after, str activation, float slope, bool[] needs) -> Tensor[]",
     tags=_TAGS,
 )
 # Apart from `backward`, since torch 2.6's Inductor fails on an effect that returns a list.
@@ -123,10 +124,15 @@ def _normalize(
     mask: Tensor | None,
     packed: Tensor,
     receipt: Tensor,
-    relu: bool,
+    activation: str,
+    slope: float,
 ) -> Tensor:
     step = LayerState.of(receipt).plan(x, mask, weight, bias, None, 0.0).step
-    return _as_promised(step.normalize(x, mask, packed.contiguous(), bias, residual, relu), x)
+    return _as_promised(step.normalize(x, mask, packed.contiguous(), bias, residual, _activation(activation, slope)), x)
+
+
+def _activation(name: str, slope: float) -> Activation | None:
+    return Activation(name, slope) if name else None
 
 
 def _backward(
@@ -135,10 +141,13 @@ def _backward(
     mask: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    relu_output: Tensor | None,
+    y: Tensor | None,
+    residual: Tensor | None,
     packed: Tensor,
     receipt: Tensor,
     after: Tensor | None,
+    activation: str,
+    slope: float,
     needs: list[bool],
 ) -> list[Tensor]:
     """The gradients that `needs` asks for, then a token for the next call's `after`."""
@@ -146,8 +155,9 @@ def _backward(
     plan = state.plan(x, mask, weight, bias, None, 0.0)
     group = (plan.group or state.join(plan, x.device)) if synced else state.solo
     envelope = group.envelope(state.identity, Direction.BACKWARD, True, x.shape[1], number) if needs[0] else None
+    activated = Activated(y, bias, residual, Activation(activation, slope)) if activation else None
     dx, dweight, dbias, dresidual = plan.step.backward(
-        group, envelope, dy, x, mask, weight, bias, relu_output, packed.contiguous(), needs
+        group, envelope, dy, x, mask, weight, bias, activated, packed.contiguous(), needs
     )
     # Inductor takes every output for memory of its own, which it may reuse.
     vectors = [vector.clone() for vector in (dweight, dbias) if vector is not None]
@@ -170,29 +180,30 @@ def _fake_statistics(x: Tensor, mask: Any, weight: Any, ticket: Tensor, *_: Any)
 
 
 def _fake_backward(dy: Tensor, x: Tensor, mask: Any, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
-    *_, receipt, _, needs = rest
+    receipt, needs = rest[3], rest[-1]
     wanted = [like for like, needed in zip((x, weight, bias, x), needs) if needed]
     return [_promise(x) if like is x else like.new_empty(like.shape) for like in (*wanted, receipt)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, bias, _, mask, packed, receipt, relu = inputs
-    ctx.save_for_backward(x, mask, weight, bias, output if relu else None, packed, receipt)
-    ctx.relu = relu
+    x, weight, bias, residual, mask, packed, receipt, ctx.activation, ctx.slope = inputs
+    kept = kept_for(_activation(ctx.activation, ctx.slope), output, residual)
+    ctx.save_for_backward(x, mask, weight, bias, *kept, packed, receipt)
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     needs = list(ctx.needs_input_grad[:4])
-    passes_through = needs[3] and not ctx.relu  # an operator may not return its own input
-    needs[3] = needs[3] and ctx.relu
+    passes_through = needs[3] and not ctx.activation  # an operator may not return its own input
+    needs[3] = needs[3] and not passes_through
     tracing = get_proxy_mode()
     chain = {} if tracing is None else vars(tracing.tracer)  # one for each graph
-    *gradients, token = torch.ops.syncbn.backward(dy, *ctx.saved_tensors, chain.get("_syncbn_token"), needs)
+    after = chain.get("_syncbn_token")
+    *gradients, token = torch.ops.syncbn.backward(dy, *ctx.saved_tensors, after, ctx.activation, ctx.slope, needs)
     if not (needs[1] or needs[2]):
         torch.ops.syncbn.keep(token)
     chain["_syncbn_token"], computed = token, iter(gradients)
     dx, dweight, dbias, dresidual = (next(computed) if needed else None for needed in needs)
-    return dx, dweight, dbias, dy if passes_through else dresidual, None, None, None, None
+    return dx, dweight, dbias, dy if passes_through else dresidual, None, None, None, None, None
 
 
 _library.impl("statistics", _statistics, "CompositeExplicitAutograd")
@@ -217,7 +228,7 @@ def train_in_graph(
     mask: Tensor | None,
     running: Running | None,
     eps: float,
-    relu: bool,
+    activation: Activation | None,
     synced: bool,
 ) -> Tensor:
     needs_grad = x.requires_grad and torch.is_grad_enabled()
@@ -234,5 +245,6 @@ def train_in_graph(
         residual is not None,
         _REVISION,
     )
-    y: Tensor = torch.ops.syncbn.normalize(x, weight, bias, residual, mask, packed, receipt, relu)
+    name, slope = ("", 0.0) if activation is None else activation
+    y: Tensor = torch.ops.syncbn.normalize(x, weight, bias, residual, mask, packed, receipt, name, slope)
     return y

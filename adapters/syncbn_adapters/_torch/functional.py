@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..plain import _batch_norm as plain_batch_norm
 from . import compat
+from .activation import Activation, activate
 from .autograd import train_eagerly
 from .checks import check_extras, check_input
 from .compat import CAN_COMPILE, is_compiling
@@ -31,17 +32,18 @@ def sync_batch_norm(
     eps: float,
     mask: Tensor | None,
     residual: Tensor | None,
+    activation: Activation | None,
 ) -> Tensor:
     """With `training` false it uses `running`, or this rank's batch where there are no running statistics."""
     tracing, compiling = torch.jit.is_tracing(), is_compiling()
     is_bare = training and mask is None and residual is None and not tracing and not compiling and type(x) is Tensor
     if is_bare and x.numel() and not x.is_meta and not compat.dispatch_modes():  # the usual call; its plan checks it
-        return _train(state, x, weight, bias, None, None, running, eps, state.relu, not switch.unsynced)
+        return _train(state, x, weight, bias, None, None, running, eps, activation, not switch.unsynced)
     if not tracing:  # the tracer turns sizes into tensors, and warns of every test on them
         vectors = (weight, bias) if running is None else (weight, bias, running.mean, running.var)
         check_input(state.identity, x, vectors, eps)
         if mask is not None or residual is not None:
-            check_extras(state.identity, x, mask, residual, state.relu)
+            check_extras(state.identity, x, mask, residual, activation is not None)
     if not training and running is not None:
         if not compiling:
             state.seen.add(x.dim() if mask is None and residual is None else None)
@@ -55,11 +57,11 @@ def sync_batch_norm(
             train = _train_outside_graph if state.runtime.is_lazy else train_in_graph
         synced = training and not switch.unsynced
         if residual is None or residual.dtype == x.dtype:
-            return train(state, x, weight, bias, residual, mask, running, eps, state.relu, synced)
-        y = train(state, x, weight, bias, None, mask, running, eps, False, synced)  # the sum has a wider dtype
+            return train(state, x, weight, bias, residual, mask, running, eps, activation, synced)
+        y = train(state, x, weight, bias, None, mask, running, eps, None, synced)  # the sum has a wider dtype
     if residual is not None:
         y = y + residual
-    return y.relu() if state.relu else y
+    return y if activation is None else activate(y, *activation)
 
 
 def _leaves_this_process(x: Tensor, compiling: bool) -> bool:

@@ -12,6 +12,7 @@ from torch.fx import Proxy
 
 from syncbn_core.collective import Runtime
 
+from .activation import Activation, check_activation
 from .functional import sync_batch_norm
 from .fx import record_call
 from .records import Running
@@ -33,7 +34,8 @@ class SyncBatchNorm(nn.BatchNorm2d):
         bias: false for a weight without a bias.
         scope: "node", "global", or a number of consecutive ranks (0 for all). By default it is "global" if
             BYTEPS_SYNC_BN_GLOBAL is true, and "node" otherwise.
-        activation: "relu" to fuse a ReLU into the layer.
+        activation: "relu", "relu6", "leaky_relu", "silu", "hardswish" or "gelu", or torch's module for one of them, to
+            apply in the same pass. Backward then keeps nothing for it.
         name: what the ranks compare to tell layers apart, and what errors call this one. `convert` fills it in.
     """
 
@@ -53,29 +55,41 @@ class SyncBatchNorm(nn.BatchNorm2d):
         *,
         bias: bool = True,
         scope: str | int | None = None,
-        activation: str | None = None,
+        activation: str | nn.Module | None = None,
         name: str | None = None,
     ) -> None:
-        _check_arguments(num_features, eps, momentum, activation, name)
+        _check_arguments(num_features, eps, momentum, name)
+        own = check_activation(activation)
         scope, given = describe_group(self._runtime, scope, process_group)
         super().__init__(int(num_features), eps, momentum, affine, track_running_stats, device=device, dtype=dtype)
         if not bias:  # older torch has no such argument
             self.register_parameter("bias", None)
-        relu = activation == "relu"
-        self._syncbn = LayerState(self._runtime, scope=scope, given=given, name=name, origin=calling_line(), relu=relu)
+        self._syncbn = LayerState(
+            self._runtime, scope=scope, given=given, name=name, origin=calling_line(), activation=own
+        )
 
-    def forward(self, input: Tensor, *, mask: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        mask: Tensor | None = None,
+        residual: Tensor | None = None,
+        _activation: Activation | None = None,  # the one after it, where `fuse` has joined them
+    ) -> Tensor:
         """`mask` has the input's shape without the channel axis, and is True where a value counts."""
         if isinstance(input, Proxy):
             return cast(Tensor, record_call(self, (input,), {"mask": mask, "residual": residual}))
         self._check_input_dim(input)
-        training = self.training
+        state, training = self._syncbn, self.training
         running = None
         if self.track_running_stats or not training:
             mean, var = self.running_mean, self.running_var
             if mean is not None and var is not None:
                 running = Running(mean, var, self.num_batches_tracked, self.momentum)
-        return sync_batch_norm(self._syncbn, input, self.weight, self.bias, running, training, self.eps, mask, residual)
+        activation = state.activation if _activation is None else _activation
+        return sync_batch_norm(
+            state, input, self.weight, self.bias, running, training, self.eps, mask, residual, activation
+        )
 
     def _check_input_dim(self, input: Tensor) -> None:
         """Any rank from two up will do, unless a converted class says otherwise."""
@@ -105,7 +119,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         state = self._syncbn
         scope, given = state.request[:2]
         ours = {"scope": scope, "ranks": given and given.ranks, "name": state.name}
-        ours["activation"] = "relu" if state.relu else None
+        ours["activation"] = state.activation and str(state.activation)
         return ", ".join([super().extra_repr(), *(f"{key}={value!r}" for key, value in ours.items() if value)])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -141,7 +155,7 @@ def restore_state(layer: SyncBatchNorm) -> None:
         layer._syncbn = LayerState.restored(layer._runtime, saved)
 
 
-def _check_arguments(num_features: object, eps: object, momentum: object, activation: object, name: object) -> None:
+def _check_arguments(num_features: object, eps: object, momentum: object, name: object) -> None:
     if isinstance(num_features, bool) or not isinstance(num_features, numbers.Integral):
         raise TypeError(f"num_features={num_features!r} is not an integer; pass the number of channels")
     if num_features < 1:
@@ -150,7 +164,5 @@ def _check_arguments(num_features: object, eps: object, momentum: object, activa
         raise TypeError(f"eps={eps!r} and momentum={momentum!r} must be numbers; momentum may also be None")
     if not float(eps) >= 0:
         raise ValueError(f"eps={eps} is negative; pass a small positive number such as 1e-5")
-    if activation not in (None, "relu"):
-        raise ValueError(f"unknown activation {activation!r}; pass 'relu' or None, and apply any other after the layer")
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name={name!r} is a {type(name).__name__}; pass a string")

@@ -14,8 +14,9 @@ from torch import Tensor
 from .._native import extension
 from .._sync.envelope import Envelope
 from .._sync.group import Group
+from .activation import Activation
 from .layout import Dense, dtype_code, holds_its_values
-from .records import STATISTICS_ROWS, Gradients, Running
+from .records import STATISTICS_ROWS, Activated, Gradients, Running
 from .step import Call, Step
 
 
@@ -56,13 +57,13 @@ class NativeStep(Step):
         statistics: Tensor,
         bias: Tensor | None,
         residual: Tensor | None,
-        relu: bool,
+        activation: Activation | None,
     ) -> Tensor:
         [x] = self._dense.arrange(x)
         y = torch.empty_like(x)
         mask = mask if mask is None else _dense_mask(mask)
         residual = residual if residual is None else self._dense.arrange(residual)[0]
-        extension.normalize(self._layout, _threads(), x, mask, statistics, (y, bias, residual, relu))
+        extension.normalize(self._layout, _threads(), x, mask, statistics, (y, bias, residual, activation))
         return y
 
     def forward(
@@ -82,9 +83,12 @@ class NativeStep(Step):
         statistics = x.new_empty((STATISTICS_ROWS, self._width), dtype=torch.float64)
         peers = None if group.alone else (envelope.prefix, group.shortcut, partial(_exchange, group, envelope))
         mask = mask if mask is None else _dense_mask(mask)
-        output = (y, bias, residual if residual is None else self._dense.arrange(residual)[0], call.relu)
+        output = (y, bias, residual if residual is None else self._dense.arrange(residual)[0], call.activation)
         extension.forward(self._layout, _threads(), x, mask, statistics, peers, weight, running, call.eps, output)
         return y, statistics
+
+    def checksum(self, y: Tensor) -> int:
+        return extension.checksum(self._layout, _threads(), y)
 
     def backward(
         self,
@@ -95,25 +99,25 @@ class NativeStep(Step):
         mask: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        relu_output: Tensor | None,
+        activated: Activated | None,
         statistics: Tensor,
         needs: Sequence[bool],
     ) -> Gradients:
         _, needs_weight, needs_bias, needs_residual = needs[:4]
         dy, x = self._dense.arrange(dy, x)  # x too, as a saved-tensor hook may have changed it
         mask = mask if mask is None else _dense_mask(mask)
-        gated = dx = peers = None
-        if relu_output is not None:
-            [relu_output], gated = self._dense.arrange(relu_output), torch.empty_like(x)
+        dz = dx = peers = output = None
+        if activated is not None:
+            y, shift, residual, activation = activated
+            y, residual = (kept if kept is None else self._dense.arrange(kept)[0] for kept in (y, residual))
+            dz, output = torch.empty_like(x), (y, shift, residual, activation)
         if envelope is not None:
-            dx = torch.empty_like(x) if gated is None or needs_residual else gated
+            dx = torch.empty_like(x) if dz is None or needs_residual else dz
             peers = None if group.alone else (envelope.prefix, group.shortcut, partial(_exchange, group, envelope))
         dweight = x.new_empty(self._width, dtype=self._weight_dtype) if needs_weight else None
         dbias = x.new_empty(self._width, dtype=self._bias_dtype) if needs_bias else None
-        extension.backward(
-            self._layout, _threads(), x, mask, statistics, peers, dy, relu_output, gated, dx, dweight, dbias
-        )
-        return dx, dweight, dbias, (dy if gated is None else gated) if needs_residual else None
+        extension.backward(self._layout, _threads(), x, mask, statistics, peers, output, dy, dz, dx, dweight, dbias)
+        return dx, dweight, dbias, (dy if dz is None else dz) if needs_residual else None
 
 
 _threads = torch.get_num_threads

@@ -28,9 +28,10 @@ from .tensor_step import TensorStep
 
 
 class Plan:
-    __slots__ = ("group", "step", "world")
+    __slots__ = ("group", "on_host", "step", "world")
 
-    def __init__(self, step: Step, world: World | None) -> None:
+    def __init__(self, step: Step, world: World | None, on_host: bool) -> None:
+        self.on_host = on_host
         self.step = step
         self.world = world
         self.group: Group | None = None  # until a call synchronises, since finding it may take every rank

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .activation import Activation
+
 Gradients = tuple["Tensor | None", "Tensor | None", "Tensor | None", "Tensor | None"]  # input, weight, bias, residual
 
 
@@ -16,6 +18,22 @@ class Running(NamedTuple):
     var: Tensor
     counter: Tensor | None
     momentum: float | None  # None: the cumulative average
+
+
+class Activated(NamedTuple):
+    """What backward works an activation's input out from, beside the layer's input and statistics."""
+
+    y: Tensor | None  # if given, it stands in for that input
+    bias: Tensor | None  # as it was in forward
+    residual: Tensor | None
+    activation: Activation
+
+
+def kept_for(activation: Activation | None, y: Tensor, residual: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """The `y` and `residual` of `Activated`. The output is the better one to keep: the next layer keeps it anyway."""
+    if activation is None or residual is None:
+        return None, None
+    return (y, None) if activation.shows_in_output else (None, residual)
 
 
 class Statistics(NamedTuple):

@@ -13,8 +13,9 @@ from syncbn_core.backward import apply_gradient_factors, gradient_factors
 from syncbn_core.message import Direction
 from syncbn_core.moments import inverse_std
 
-from .passes.base import beside, gate
-from .records import Gradients
+from .activation import activate, pull_back
+from .passes.base import beside
+from .records import Activated, Gradients
 from .reducers.device import DeviceReducer
 from .reducers.host import HostReducer
 from .step import Call
@@ -42,12 +43,12 @@ def differentiable_backward(
     x: Tensor,
     mask: Tensor | None,
     weight: Tensor | None,
-    relu_output: Tensor | None,
+    bias: Tensor | None,
+    activated: Activated | None,
     statistics: Tensor,
     needs: tuple[bool, ...],
 ) -> Gradients:
     needs_input, needs_weight, needs_bias, needs_residual = needs[:4]
-    dy = gate(dy, relu_output)
     count, mean, invstd, _, drift = beside(x, statistics)
     channels = Channels(x, 1, mask)
     centred = channels.keep(widen(x) - channels.spread(mean))
@@ -58,11 +59,23 @@ def differentiable_backward(
         totals = _group_sum(call, channels.sum(centred), channels.sum(centred * centred))
         drift, spread = (total / at_least_one(count) for total in totals)
         invstd = inverse_std(spread - drift * drift, call.eps)
+    gain = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
+    if activated is not None:
+        with torch.no_grad():
+            z = call.step.activations_input(x, mask, statistics, activated).detach()
+        if activated.activation.is_curved:
+            # The values stay those of forward, so that none changes sides at a kink. This gives them their history.
+            traced = channels.keep(centred - channels.spread(drift)) * channels.spread(invstd * gain)
+            traced = channels.keep(traced if bias is None else traced + channels.spread(bias))
+            traced = traced if activated.residual is None else traced + activated.residual
+            z = z + (traced - traced.detach()).to(z.dtype)
+            [dy] = torch.autograd.grad(activate(z, *activated.activation), z, dy, create_graph=True)
+        else:
+            dy = pull_back(dy, z, *activated.activation)
     sums = local_gradient_sums(dy, centred, drift, mask=mask)
     dx = None
     if needs_input:
         # The weight goes in before the sum, so that its second derivative is this rank's share too.
-        gain = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
         pooled = GradientSums(*_group_sum(call, sums.dy * gain, sums.dy_centred * gain))
         weighted = channels.keep(widen(dy)) * channels.spread(gain)
         factors = gradient_factors(pooled, count, invstd, invstd)

@@ -19,14 +19,16 @@ from syncbn_core.settings import read_settings
 
 from .._sync.group import Group
 from .._sync.setup import Request, find_group
+from .activation import Activation
 from .advice import ADVICE
 from .checks import check_input
 from .compat import is_lazy_zero
 from .forwards import Forwards
 from .plan import Plan, check_available, choose_step
+from .recompute import Recomputer
 from .records import Running
 
-_FORMAT = 2  # of `LayerState.saved()`, which pickles hold
+_FORMAT = 3  # of `LayerState.saved()`, which pickles hold
 _MOST_PLANS = 32  # for each layer
 
 _numbers = itertools.count()
@@ -43,7 +45,9 @@ class LayerState:
         name: str | None = None,
         path: str | None = None,
         origin: str = "",
-        relu: bool = False,
+        activation: Activation | None = None,
+        fused: bool = False,
+        recompute: bool = False,
     ) -> None:
         """`name` is the user's, `path` the qualified name from `convert`, `origin` the line that built the layer."""
         settings = read_settings()
@@ -53,10 +57,13 @@ class LayerState:
         self.name = name
         self.path = path
         self.identity = Identity(name or path, origin)
-        self.relu = relu
+        self.activation = activation  # the layer's own
+        self.fused = fused  # whether `fuse` lets it take in one that follows it
+        self.recomputer = Recomputer() if recompute else None
         self.solo = Group((0,), 0, settings)
         self.forwards = Forwards(self.identity)
         self.seen: set[int | None] = set()  # input ranks, for `revert`; None stands for a mask or a residual
+        self.is_bypassed = False  # by the forward of a converted subclass
         self._plans: dict[tuple[object, ...], Plan] = {}
         number = next(_numbers)
         _states[number] = self
@@ -94,8 +101,11 @@ class LayerState:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             step = choose_step(self.request.settings.kernels, x, mask is not None, weight, bias, running)
-            plan = self._plans[key] = Plan(step, world)
+            plan = self._plans[key] = Plan(step, world, x.is_cpu)
         return plan
+
+    def plans(self) -> list[Plan]:
+        return list(self._plans.values())
 
     def join(self, plan: Plan, device: torch.device) -> Group:
         plan.group = self.group(device)
@@ -112,7 +122,9 @@ class LayerState:
             "name": self.name,
             "path": self.path,
             "origin": self.identity.origin,
-            "relu": self.relu,
+            "activation": self.activation and tuple(self.activation),
+            "fused": self.fused,
+            "recompute": self.recomputer is not None,
             "seen": list(self.seen),
         }
 
@@ -123,7 +135,9 @@ class LayerState:
             raise ValueError(f"this layer was saved in format {saved['format']} by a newer syncbn; upgrade syncbn")
         seen, ranks = fields.pop("seen"), fields.pop("ranks")
         group_name = fields.pop("group_name", None)  # not in format 1
-        state = cls(runtime, given=None if ranks is None else UsersGroup(ranks, group_name), **fields)
+        activation = ("relu",) if fields.pop("relu", False) else fields.pop("activation", None)  # the first up to 2
+        given = None if ranks is None else UsersGroup(ranks, group_name)
+        state = cls(runtime, given=given, activation=Activation(*activation) if activation else None, **fields)
         state.seen.update(seen)
         return state
 

@@ -12,7 +12,8 @@ from syncbn_core.message import Identity
 
 from .._sync.envelope import Envelope
 from .._sync.group import Group
-from .records import Gradients, Running
+from .activation import Activation
+from .records import Activated, Gradients, Running
 
 
 class Call(NamedTuple):
@@ -23,7 +24,7 @@ class Call(NamedTuple):
     identity: Identity
     number: int  # among the layer's synchronised calls
     eps: float
-    relu: bool
+    activation: Activation | None
 
 
 class Step(ABC):
@@ -55,7 +56,7 @@ class Step(ABC):
         statistics: Tensor,
         bias: Tensor | None,
         residual: Tensor | None,
-        relu: bool,
+        activation: Activation | None,
     ) -> Tensor:
         """The output for the same `x`, in its dtype and layout."""
 
@@ -72,7 +73,16 @@ class Step(ABC):
     ) -> tuple[Tensor, Tensor]:
         """Both at once: the output, and the statistics."""
         statistics = self.statistics(call.group, envelope, x, mask, weight, running, call.eps)
-        return self.normalize(x, mask, statistics, bias, residual, call.relu), statistics
+        return self.normalize(x, mask, statistics, bias, residual, call.activation), statistics
+
+    def checksum(self, y: Tensor) -> int | None:
+        """Of an output of this step, where that is as cheap as reading it."""
+        return None
+
+    def activations_input(self, x: Tensor, mask: Tensor | None, statistics: Tensor, activated: Activated) -> Tensor:
+        """Just as forward had it, or what stands in for it."""
+        y, bias, residual, _ = activated
+        return self.normalize(x, mask, statistics, bias, residual, None) if y is None else y
 
     @abstractmethod
     def backward(
@@ -84,7 +94,7 @@ class Step(ABC):
         mask: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        relu_output: Tensor | None,
+        activated: Activated | None,
         statistics: Tensor,
         needs: Sequence[bool],
     ) -> Gradients:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from .._sync.envelope import Envelope
 from .._sync.group import Group
+from .activation import Activation, activate, pull_back
+from .layout import laid_out_like
 from .passes.base import Passes
-from .records import Gradients, Running, Statistics
+from .records import Activated, Gradients, Running, Statistics
 from .reducers.base import Reducer
 from .step import Step
 
@@ -41,10 +43,13 @@ class TensorStep(Step):
         statistics: Tensor,
         bias: Tensor | None,
         residual: Tensor | None,
-        relu: bool,
+        activation: Activation | None,
     ) -> Tensor:
         fields = Statistics(*statistics.unbind())
-        return self._passes.normalize(x, mask, fields.mean, fields.scale, bias, residual, relu)
+        z = self._passes.normalize(x, mask, fields.mean, fields.scale, bias)
+        if residual is not None:
+            z.add_(residual)
+        return z if activation is None else laid_out_like(x, activate(z, *activation))
 
     def backward(
         self,
@@ -55,13 +60,15 @@ class TensorStep(Step):
         mask: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        relu_output: Tensor | None,
+        activated: Activated | None,
         statistics: Tensor,
         needs: Sequence[bool],
     ) -> Gradients:
         _, needs_weight, needs_bias, needs_residual = needs[:4]
+        if activated is not None:
+            dy = pull_back(dy, self.activations_input(x, mask, statistics, activated), *activated.activation)
         fields = Statistics(*statistics.unbind())
-        sums, dy = self._passes.gradient_sums(dy, x, mask, fields.mean, relu_output)
+        sums, dy = self._passes.gradient_sums(dy, x, mask, fields.mean)
         factors, dweight, dbias = self._reducer.pool_gradients(
             group, envelope, sums, fields, weight if needs_weight else None, bias if needs_bias else None
         )

@@ -1,6 +1,7 @@
 """Models and training loops that other people wrote."""
 
 import copy
+import functools
 import json
 import pickle
 import warnings
@@ -9,25 +10,40 @@ import pytest
 import timm
 import torch
 from torch import nn
-from torchvision.models import resnet18
+from torchvision.models import mobilenet_v3_small, resnet18
 from torchvision.models.feature_extraction import create_feature_extractor
 
+from benchmarks.memory import held_megabytes
 from tests.drop_in.models import check_against_one_process
 from tests.rig.cluster import ROOT
 from tests.rig.oracle import assert_close, assert_unchanged, make_batch, randomise, snapshot, unequal_batches
 from tests.rig.torchrun import torchrun
 
+MODELS = {
+    "timm's resnet18": lambda: timm.create_model("resnet18", num_classes=7),
+    "efficientnet_b0": lambda: timm.create_model("efficientnet_b0", num_classes=7, drop_rate=0.0, drop_path_rate=0.0),
+    "resnet18": lambda: resnet18(num_classes=7),
+    "mobilenet_v3_small": lambda: mobilenet_v3_small(num_classes=7, dropout=0.0),
+}
+
 
 @pytest.mark.layout("2")
-@pytest.mark.parametrize(("name", "layers"), [("resnet18", 20), ("efficientnet_b0", 49)])
-def test_a_timm_model_matches_itself_and_reverts_exactly(job, name, layers):
-    plain = timm.create_model(name, num_classes=7, drop_rate=0.0, drop_path_rate=0.0)
+@pytest.mark.parametrize("recompute", [None, False, True], ids=["converted", "fused", "recomputed"])
+@pytest.mark.parametrize(
+    ("name", "layers", "joined"),
+    [("timm's resnet18", 20, 9), ("efficientnet_b0", 49, 33), ("resnet18", 20, 9), ("mobilenet_v3_small", 34, 23)],
+)
+def test_a_model_matches_itself_and_reverts_exactly(job, name, layers, joined, recompute):
+    plain = MODELS[name]()
     for module in plain.modules():
         if isinstance(module, nn.BatchNorm2d):  # some start at zero, which would hide their branch
             nn.init.uniform_(module.weight, 0.5, 1.5)
     warnings.filterwarnings("error", message=".*synchronis")
-    model = check_against_one_process(job, plain, tolerance=1e-10, trailing=(3, 48, 48))
-    assert sum(isinstance(module, job.api.SyncBatchNorm) for module in model.modules()) == layers
+    wrap = None if recompute is None else functools.partial(job.api.fuse, recompute=recompute)
+    model = check_against_one_process(job, plain, wrap=wrap, tolerance=1e-10, trailing=(3, 48, 48))
+    described = job.api.describe(model).layers
+    assert sum(layer.synchronised for layer in described) == layers
+    assert sum(layer.activation is not None for layer in described) == (0 if recompute is None else joined)
 
     x = torch.randn(2, 3, 48, 48, dtype=torch.float64)
     expected, state = model.eval()(x), snapshot(model)
@@ -40,9 +56,39 @@ def test_a_timm_model_matches_itself_and_reverts_exactly(job, name, layers):
 
 
 @pytest.mark.layout("2")
+@pytest.mark.parametrize(
+    ("name", "fused", "recomputed"), [("efficientnet_b0", 0.8, 0.6), ("mobilenet_v3_small", 0.9, 0.65)]
+)
+def test_a_fused_model_holds_less(job, name, fused, recomputed):
+    def held(model):
+        model(x)
+        return held_megabytes(lambda: model(x))
+
+    model, x = MODELS[name](), torch.randn(2, 3, 224, 224)
+    plain = held(model)
+    assert held(job.api.fuse(job.api.convert(model))) < fused * plain
+    assert held(job.api.fuse(model, recompute=True)) < recomputed * plain
+
+
+@pytest.mark.layout("2")
+def test_timms_layer_is_parted_by_a_hook_or_a_drop_and_survives_freezing(job):
+    def build(**options):
+        return nn.Sequential(timm.layers.BatchNormAct2d(3, act_layer=nn.SiLU, inplace=False, **options))
+
+    hooked = build()
+    hooked[0].act.register_forward_hook(lambda module, inputs, output: output + inputs[0])
+    for plain in (hooked, build(drop_layer=nn.Tanh)):
+        assert job.api.describe(check_against_one_process(job, plain, wrap=job.api.fuse)).layers[0].activation is None
+    model, x = job.api.fuse(job.api.convert(build().extend([nn.BatchNorm2d(3), nn.GELU()]))), torch.randn(2, 3, 4, 4)
+    expected = model.eval()(x)
+    timm.utils.freeze(model)
+    assert_close(model.train()(x), expected, 2e-5)
+
+
+@pytest.mark.layout("2")
 def test_a_feature_extractor_cut_from_a_converted_model(job):
     def wrap(model):
-        extractor = create_feature_extractor(model, ["layer1.0.bn2", "fc"])
+        extractor = create_feature_extractor(job.api.fuse(model), ["layer1.0.bn1", "fc"])
         return lambda x: extractor(x)["fc"]
 
     check_against_one_process(job, resnet18(num_classes=7), wrap=wrap, steps=1, tolerance=1e-10, trailing=(3, 48, 48))
@@ -52,6 +98,7 @@ def test_a_feature_extractor_cut_from_a_converted_model(job):
 def test_timms_fused_layer_in_one_compiled_graph(job):
     plain = nn.Sequential(nn.Conv2d(3, 4, 3), timm.layers.BatchNormAct2d(4, act_layer=nn.SiLU))
     check_against_one_process(job, plain, wrap=lambda model: torch.compile(model, fullgraph=True))
+    check_against_one_process(job, plain, wrap=lambda model: torch.compile(job.api.fuse(model), fullgraph=True))
 
 
 @pytest.mark.layout("2")
@@ -96,11 +143,15 @@ def test_fvcore_finds_every_layer(job):
 
 
 @pytest.mark.layout("2")
-def test_monais_densenet_on_meta_tensors(job):
+@pytest.mark.parametrize("fused", [False, True])
+def test_monais_densenet_on_meta_tensors(job, fused):
     from monai.data import MetaTensor
     from monai.networks.nets import DenseNet
 
     def wrap(model):
+        if fused:
+            job.api.fuse(model, recompute=True)
+
         def run(x):
             y = model(MetaTensor(x, meta={"patient": job.rank}))
             assert isinstance(y, MetaTensor) and y.meta["patient"] == job.rank

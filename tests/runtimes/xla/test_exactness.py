@@ -5,6 +5,7 @@ import torch
 from torch_xla.utils.checkpoint import checkpoint
 
 from tests.rig.oracle import (
+    ACTIVATIONS,
     AT_LARGE_MEAN,
     TOLERANCE,
     assert_close,
@@ -15,6 +16,7 @@ from tests.rig.oracle import (
     randomise,
     snapshot,
     unequal_batches,
+    widened,
 )
 
 
@@ -53,6 +55,12 @@ def test_a_mask_a_residual_a_relu_and_the_cumulative_average(replica):
         batches = batches_of([3] * 4, masked=True, residual=True, seed=seed)
         batches[seed].mask.fill_(False)
         check_step(replica, layer, batches, relu=True)
+
+
+def test_each_activation(replica):
+    for activation in ACTIVATIONS:
+        layer = widened(replica.layer(activation=activation))
+        check_step(replica, layer, batches_of([3] * 4), activation=activation)
 
 
 def test_a_checkpoint_finds_its_group_on_autograds_thread(replica):

@@ -1,4 +1,5 @@
 /* Compiles loops.h once for each dtype, on top of the loads and stores of an isa_*.c file. */
+#include "polynomials.h"
 
 INLINE floats load_float32(const float *from, size_t count) { return (floats)load_words(from, count); }
 INLINE void store_float32(float *to, size_t count, floats value) { store_words(to, count, (words)value); }
@@ -16,19 +17,27 @@ INLINE void store_bfloat16(uint16_t *to, size_t count, floats value)
     store_halves(to, count, choose(value != value, bits, nearest_even) >> 16);
 }
 
-typedef enum { SUM_CENTRED, SUM_OTHER, SUM_GATED } Summand;
-typedef enum { MAP_ALONE, MAP_WITH_RESIDUAL, MAP_GRADIENT } Mapping;
+/* A SiLU with no mask or residual has cases of its own: it is common, and bound by arithmetic rather than memory. */
+typedef enum { SUM_CENTRED, SUM_DY, SUM_PULLED_BACK, SUM_SILU } Summand;
+typedef enum { MAP_ALONE, MAP_FUSED, MAP_SILU, MAP_GRADIENT } Mapping;
+
+static bool is_bare_silu(const Affine *affine, const Operands *in)
+{
+    return affine && affine->activation.kind == SILU && !in->residual && !in->y && !in->keep;
+}
 
 /* These call loop(kind, masked, *in, ...) with constants for the first two, so that each case is compiled apart. */
 #define FOR_MASK(loop, kind, in, ...) (in->keep ? loop(kind, true, *in, __VA_ARGS__) : loop(kind, false, *in, __VA_ARGS__))
-#define FOR_SUMMAND(loop, in, ...)                                                                                     \
-    (in->gate    ? FOR_MASK(loop, SUM_GATED, in, __VA_ARGS__)                                                          \
-     : in->other ? FOR_MASK(loop, SUM_OTHER, in, __VA_ARGS__)                                                          \
-                 : FOR_MASK(loop, SUM_CENTRED, in, __VA_ARGS__))
+#define FOR_SUMMAND(loop, sums, in, ...)                                                                               \
+    (is_bare_silu(sums->output, in) ? loop(SUM_SILU, false, *in, __VA_ARGS__)                                          \
+     : sums->output                 ? FOR_MASK(loop, SUM_PULLED_BACK, in, __VA_ARGS__)                                 \
+     : in->dy                       ? FOR_MASK(loop, SUM_DY, in, __VA_ARGS__)                                          \
+                                    : FOR_MASK(loop, SUM_CENTRED, in, __VA_ARGS__))
 #define FOR_MAPPING(loop, affine, in, ...)                                                                             \
-    (affine->other_scale ? FOR_MASK(loop, MAP_GRADIENT, in, __VA_ARGS__)                                               \
-     : in->other         ? FOR_MASK(loop, MAP_WITH_RESIDUAL, in, __VA_ARGS__)                                          \
-                         : FOR_MASK(loop, MAP_ALONE, in, __VA_ARGS__))
+    (affine->dy_scale                          ? FOR_MASK(loop, MAP_GRADIENT, in, __VA_ARGS__)                         \
+     : is_bare_silu(affine, in)                ? loop(MAP_SILU, false, *in, __VA_ARGS__)                               \
+     : in->residual || affine->activation.kind ? FOR_MASK(loop, MAP_FUSED, in, __VA_ARGS__)                            \
+                                               : FOR_MASK(loop, MAP_ALONE, in, __VA_ARGS__))
 
 /* Where a tile begins in `Operands.keep`. */
 static size_t first_position(const Tile *tile)
@@ -74,7 +83,10 @@ static TARGET void add_columns_to_channels(double *columns, const Tile *tile, si
 
 #define real float
 #define vector floats
+#define lane_words words
 #define sum_lanes sum_floats
+#define max_lanes max_floats
+#define min_lanes min_floats
 
 #define element float
 #define TYPED(name) name##_float32
@@ -90,10 +102,16 @@ static TARGET void add_columns_to_channels(double *columns, const Tile *tile, si
 
 #undef real
 #undef vector
+#undef lane_words
 #undef sum_lanes
+#undef max_lanes
+#undef min_lanes
 #define real double
 #define vector doubles
+#define lane_words double_words
 #define sum_lanes sum_doubles
+#define max_lanes max_doubles
+#define min_lanes min_doubles
 
 #define element double
 #define TYPED(name) name##_float64

@@ -81,6 +81,11 @@ INLINE double sum_doubles(doubles value)
     return two[0] + two[1];
 }
 
+INLINE floats max_floats(floats limit, floats value) { return _mm256_max_ps(limit, value); }
+INLINE floats min_floats(floats limit, floats value) { return _mm256_min_ps(limit, value); }
+INLINE doubles max_doubles(doubles limit, doubles value) { return _mm256_max_pd(limit, value); }
+INLINE doubles min_doubles(doubles limit, doubles value) { return _mm256_min_pd(limit, value); }
+
 #include "dtypes.h"
 
 static bool supported(void)

@@ -55,6 +55,11 @@ INLINE void store_float16(uint16_t *to, size_t count, floats value)
 INLINE float sum_floats(floats value) { return _mm512_reduce_add_ps(value); }
 INLINE double sum_doubles(doubles value) { return _mm512_reduce_add_pd(value); }
 
+INLINE floats max_floats(floats limit, floats value) { return _mm512_max_ps(limit, value); }
+INLINE floats min_floats(floats limit, floats value) { return _mm512_min_ps(limit, value); }
+INLINE doubles max_doubles(doubles limit, doubles value) { return _mm512_max_pd(limit, value); }
+INLINE doubles min_doubles(doubles limit, doubles value) { return _mm512_min_pd(limit, value); }
+
 #include "dtypes.h"
 
 static bool supported(void)

@@ -85,6 +85,12 @@ INLINE void store_float16(uint16_t *to, size_t count, floats value)
 INLINE float sum_floats(floats value) { return (value[0] + value[2]) + (value[1] + value[3]); }
 INLINE double sum_doubles(doubles value) { return value[0] + value[1]; }
 
+#define LIMIT_WHERE(condition) (__typeof__(value))choose((integers)(condition), (words)limit, (words)value)
+INLINE floats max_floats(floats limit, floats value) { return LIMIT_WHERE(value < limit); }
+INLINE floats min_floats(floats limit, floats value) { return LIMIT_WHERE(value > limit); }
+INLINE doubles max_doubles(doubles limit, doubles value) { return LIMIT_WHERE(value < limit); }
+INLINE doubles min_doubles(doubles limit, doubles value) { return LIMIT_WHERE(value > limit); }
+
 #include "dtypes.h"
 
 static bool supported(void) { return true; }

@@ -9,11 +9,18 @@ typedef enum { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, DTYPE_COUNT } Dtype;
 /* The most channels in a tile of planes, and the most columns in a tile of columns. */
 enum { TILE_WIDTH = 1024 };
 
+/* Those from SILU on are smooth. */
+typedef enum { NO_ACTIVATION, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH, ACTIVATION_COUNT } ActivationKind;
+
+typedef struct {
+    ActivationKind kind;
+    double slope; /* of LEAKY_RELU below zero */
+} Activation;
+
 /* Arrays of one shape and dtype. Those that a pass does not use are NULL. */
 typedef struct {
-    const void *x;
-    const void *other; /* dy, or the residual */
-    const void *gate;  /* `other` counts as zero where gate <= 0 */
+    const void *x, *dy, *residual;
+    const void *y; /* a ReLU's output, which has the sign of its input and so may stand in for it */
     void *out;
     /* Or NULL. For each position in [outer, inner], all ones if it counts, else zero; as wide as the type that the
      * dtype computes in. A position that does not count adds nothing to a sum, and has nothing of x in a map. */
@@ -28,19 +35,21 @@ typedef struct {
     size_t length;
 } Tile;
 
-/* Adds, for each channel, sum(g) to `plain` and sum(g * (x - centre)) to `weighted`. g is `other`, or without it,
- * x - centre. `centre` must be exact in the type that the dtype computes in. */
+/* The output:     out = activation(z), where z = kept((x - mean) * scale + shift) + residual.
+ * The gradient:   out = kept((x - mean) * scale + shift + dy * dy_scale). It is meant if dy_scale is given. */
+typedef struct {
+    const double *mean, *scale, *shift, *dy_scale;
+    Activation activation;
+} Affine;
+
+/* Adds, for each channel, sum(g) to `plain` and sum(g * (x - centre)) to `weighted`. g is dy, or without it,
+ * x - centre. `centre` must be exact in the type that the dtype computes in.
+ * With `output`, whose mean rounds to `centre`, g is instead the gradient of its z, and is written to `out` too. */
 typedef struct {
     const double *centre;
     double *plain, *weighted;
+    const Affine *output;
 } Sums;
-
-/* The output:     out = relu(kept((x - mean) * scale + shift) + other), where the ReLU and `other` are optional.
- * The gradient:   out = kept((x - mean) * scale + shift + other * other_scale). It is meant if other_scale is given. */
-typedef struct {
-    const double *mean, *scale, *shift, *other_scale;
-    bool relu;
-} Affine;
 
 /* With planes, all lanes of a vector lie in one channel. With columns, each lane follows one position of a row down
  * the rows; that needs whole planes (length == channel_stride), and suits short ones. With `keep` their length is 1. */

@@ -2,11 +2,13 @@
  *
  *     element         the type in memory
  *     real, vector    the type to compute in, and a vector of it
+ *     lane_words      a vector of unsigned integers as wide as `real`
  *     TYPED(name)     `name` with the dtype as a suffix
  *
  * Arguments such as `summand` and `masked` are constants after inlining, so no loop tests them.
  */
 #define LANES (VECTOR_BYTES / sizeof(real))
+#define lane_conditions __typeof__((vector){0} < 0)
 
 INLINE vector TYPED(read)(const void *array, size_t at, size_t count)
 {
@@ -51,6 +53,7 @@ INLINE words TYPED(kept_row)(bool masked, const void *keep, size_t position)
     return word | (words){0};
 }
 
+#include "activations.h"
 #include "map_loops.h"
 #include "sum_loops.h"
 
@@ -95,5 +98,6 @@ static const Loops TYPED(loops) = {
 };
 
 #undef LANES
+#undef lane_conditions
 #undef TYPED
 #undef element

@@ -1,7 +1,7 @@
 /* The loops that write a tile, as part of loops.h. */
 
 typedef struct {
-    TYPED(Row) centre, scale, shift, other_scale;
+    TYPED(Row) centre, scale, shift, dy_scale;
 } TYPED(Factors);
 
 /* The mean is subtracted first, and what its rounding drops goes into the shift, so a large mean costs no digits. */
@@ -13,49 +13,76 @@ static TARGET void TYPED(round_factors)(TYPED(Factors) *restrict factors, const 
         factors->scale.items[i] = (real)affine.scale[channel];
         factors->shift.items[i] = (real)(affine.shift[channel] - (affine.mean[channel] - centre) * affine.scale[channel]);
     }
-    for (size_t i = 0; affine.other_scale && i < tile->channels; i++)
-        factors->other_scale.items[i] = (real)affine.other_scale[tile->first_channel + i];
+    for (size_t i = 0; affine.dy_scale && i < tile->channels; i++)
+        factors->dy_scale.items[i] = (real)affine.dy_scale[tile->first_channel + i];
+}
+
+/* The same for each column of `joined` rows. */
+static TARGET void TYPED(column_factors)(TYPED(Factors) *factors, const Tile *tile, const Affine *affine, size_t joined)
+{
+    TYPED(round_factors)(factors, tile, *affine);
+    TYPED(spread)(&factors->centre, tile, joined);
+    TYPED(spread)(&factors->scale, tile, joined);
+    TYPED(spread)(&factors->shift, tile, joined);
+    if (affine->dy_scale)
+        TYPED(spread)(&factors->dy_scale, tile, joined);
 }
 
 typedef struct {
-    vector centre, scale, shift, other_scale;
+    vector centre, scale, shift, dy_scale;
 } TYPED(LaneFactors);
 
-INLINE void TYPED(apply)(Mapping mapping, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, words keep,
-                         vector floor)
+INLINE TYPED(LaneFactors) TYPED(plane_factors)(const TYPED(Factors) *factors, size_t channel, bool has_dy_scale)
 {
-    fetch_ahead((element *)in.out + at);
+    return (TYPED(LaneFactors)){
+        TYPED(broadcast)(factors->centre.items[channel]),
+        TYPED(broadcast)(factors->scale.items[channel]),
+        TYPED(broadcast)(factors->shift.items[channel]),
+        TYPED(broadcast)(has_dy_scale ? factors->dy_scale.items[channel] : 0),
+    };
+}
+
+INLINE TYPED(LaneFactors) TYPED(strip_factors)(const TYPED(Factors) *factors, size_t strip)
+{
+    return (TYPED(LaneFactors)){factors->centre.vectors[strip], factors->scale.vectors[strip],
+                                factors->shift.vectors[strip], factors->dy_scale.vectors[strip]};
+}
+
+/* Backward takes z from here too, and so finds each value on the same side of a kink. */
+INLINE vector TYPED(affine)(Mapping mapping, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, words keep)
+{
     vector value = (TYPED(read)(in.x, at, count) - by.centre) * by.scale + by.shift;
     if (mapping == MAP_GRADIENT)
-        value += TYPED(read)(in.other, at, count) * by.other_scale;
+        value += TYPED(read)(in.dy, at, count) * by.dy_scale;
     value = (vector)((words)value & keep);
-    if (mapping == MAP_WITH_RESIDUAL)
-        value += TYPED(read)(in.other, at, count);
-    if (mapping != MAP_GRADIENT) /* The floor is 0 for a ReLU and otherwise -inf. NaN is below neither. */
-        value = (vector)((words)value & ~(words)(value < floor));
+    return mapping == MAP_FUSED && in.residual ? value + TYPED(read)(in.residual, at, count) : value;
+}
+
+INLINE void TYPED(apply)(Mapping mapping, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, words keep,
+                         Activation activation)
+{
+    fetch_ahead((element *)in.out + at);
+    vector value = TYPED(affine)(mapping, in, at, count, by, keep);
+    if (mapping == MAP_FUSED || mapping == MAP_SILU)
+        value = TYPED(activate)(mapping == MAP_SILU ? (Activation){SILU, 0} : activation, value);
     TYPED(store)((element *)in.out + at, count, value);
 }
 
 INLINE void TYPED(map_planes_of)(Mapping mapping, bool masked, Operands in, Tile tile, const TYPED(Factors) *factors,
-                                 vector floor)
+                                 Activation activation)
 {
     size_t position = masked ? first_position(&tile) : 0;
     for (size_t row = 0; row < tile.rows; row++, position += tile.channel_stride)
         for (size_t channel = 0; channel < tile.channels; channel++) {
-            TYPED(LaneFactors) by = {
-                TYPED(broadcast)(factors->centre.items[channel]),
-                TYPED(broadcast)(factors->scale.items[channel]),
-                TYPED(broadcast)(factors->shift.items[channel]),
-                TYPED(broadcast)(mapping == MAP_GRADIENT ? factors->other_scale.items[channel] : 0),
-            };
+            TYPED(LaneFactors) by = TYPED(plane_factors)(factors, channel, mapping == MAP_GRADIENT);
             size_t at = tile.start + row * tile.row_stride + channel * tile.channel_stride, done = 0;
             for (; done + LANES <= tile.length; done += LANES) {
                 words keep = TYPED(kept_lanes)(masked, in.keep, position + done, LANES);
-                TYPED(apply)(mapping, in, at + done, LANES, by, keep, floor);
+                TYPED(apply)(mapping, in, at + done, LANES, by, keep, activation);
             }
             if (tile.length % LANES) {
                 words keep = TYPED(kept_lanes)(masked, in.keep, position + done, tile.length % LANES);
-                TYPED(apply)(mapping, in, at + done, tile.length % LANES, by, keep, floor);
+                TYPED(apply)(mapping, in, at + done, tile.length % LANES, by, keep, activation);
             }
         }
 }
@@ -64,17 +91,11 @@ static TARGET void TYPED(map_planes)(const Operands *in, const Tile *tile, const
 {
     TYPED(Factors) factors;
     TYPED(round_factors)(&factors, tile, *affine);
-    FOR_MAPPING(TYPED(map_planes_of), affine, in, *tile, &factors, TYPED(broadcast)(affine->relu ? 0 : -INFINITY));
-}
-
-INLINE TYPED(LaneFactors) TYPED(strip_factors)(const TYPED(Factors) *factors, size_t strip)
-{
-    return (TYPED(LaneFactors)){factors->centre.vectors[strip], factors->scale.vectors[strip],
-                                factors->shift.vectors[strip], factors->other_scale.vectors[strip]};
+    FOR_MAPPING(TYPED(map_planes_of), affine, in, *tile, &factors, affine->activation);
 }
 
 INLINE void TYPED(map_columns_of)(Mapping mapping, bool masked, Operands in, Tile tile, size_t joined,
-                                  const TYPED(Factors) *factors, vector floor)
+                                  const TYPED(Factors) *factors, Activation activation)
 {
     size_t position = masked ? first_position(&tile) : 0;
     for (size_t row = 0; row < tile.rows; row += joined) {
@@ -82,9 +103,9 @@ INLINE void TYPED(map_columns_of)(Mapping mapping, bool masked, Operands in, Til
         size_t at = tile.start + row * tile.row_stride;
         words keep = TYPED(kept_row)(masked, in.keep, position + row);
         for (size_t strip = 0; strip < strips; strip++, at += LANES)
-            TYPED(apply)(mapping, in, at, LANES, TYPED(strip_factors)(factors, strip), keep, floor);
+            TYPED(apply)(mapping, in, at, LANES, TYPED(strip_factors)(factors, strip), keep, activation);
         if (width % LANES)
-            TYPED(apply)(mapping, in, at, width % LANES, TYPED(strip_factors)(factors, strips), keep, floor);
+            TYPED(apply)(mapping, in, at, width % LANES, TYPED(strip_factors)(factors, strips), keep, activation);
     }
 }
 
@@ -92,12 +113,6 @@ static TARGET void TYPED(map_columns)(const Operands *in, const Tile *tile, cons
 {
     size_t joined = rows_to_join(in, tile);
     TYPED(Factors) factors;
-    TYPED(round_factors)(&factors, tile, *affine);
-    TYPED(spread)(&factors.centre, tile, joined);
-    TYPED(spread)(&factors.scale, tile, joined);
-    TYPED(spread)(&factors.shift, tile, joined);
-    if (affine->other_scale)
-        TYPED(spread)(&factors.other_scale, tile, joined);
-    vector floor = TYPED(broadcast)(affine->relu ? 0 : -INFINITY);
-    FOR_MAPPING(TYPED(map_columns_of), affine, in, *tile, joined, &factors, floor);
+    TYPED(column_factors)(&factors, tile, affine, joined);
+    FOR_MAPPING(TYPED(map_columns_of), affine, in, *tile, joined, &factors, affine->activation);
 }

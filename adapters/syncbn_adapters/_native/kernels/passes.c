@@ -142,7 +142,7 @@ static Sums sums_of_part(const SumPass *job, size_t part)
         return job->sums;
     size_t channels = job->pass.plan->channels;
     double *own = job->private_sums + 2 * channels * (part - 1);
-    return (Sums){job->sums.centre, own, own + channels};
+    return (Sums){job->sums.centre, own, own + channels, job->sums.output};
 }
 
 static void sum_part(void *context, size_t part)
@@ -188,14 +188,14 @@ static bool zero_both(const Plan *plan, double *first, double *second)
     return true;
 }
 
-bool compute_gradient_sums(const Plan *plan, const Operands *operands, const double *mean, double *centre,
-                           double *sum_dy, double *sum_dy_centred)
+bool compute_gradient_sums(const Plan *plan, const Operands *operands, const double *mean, const Affine *output,
+                           double *centre, double *sum_dy, double *sum_dy_centred)
 {
     if (is_empty(plan))
         return zero_both(plan, sum_dy, sum_dy_centred);
     for (size_t channel = 0; channel < plan->channels; channel++)
         centre[channel] = round_for(plan->dtype, mean[channel]);
-    bool done = sum_channels(plan, operands, (Sums){centre, sum_dy, sum_dy_centred}, 0, plan->channels);
+    bool done = sum_channels(plan, operands, (Sums){centre, sum_dy, sum_dy_centred, output}, 0, plan->channels);
     for (size_t channel = 0; channel < plan->channels; channel++)
         sum_dy_centred[channel] -= (mean[channel] - centre[channel]) * sum_dy[channel];
     return done;
@@ -256,7 +256,7 @@ bool compute_moments(const Plan *plan, const Operands *operands, size_t count, d
 {
     if (!count)
         return zero_both(plan, mean, m2);
-    Sums sums = {centre, mean, m2};
+    Sums sums = {centre, mean, m2, NULL};
     double per_value = 1.0 / (double)count;
     guess_centres(plan, operands, centre);
     bool done = sum_channels(plan, operands, sums, 0, plan->channels) &&

@@ -18,9 +18,10 @@ static inline size_t activation_bytes(const Plan *plan)
 /* A boolean mask of [outer, inner] as `Operands.keep`, to be freed; NULL if out of memory. It also counts. */
 void *widen_mask(const Plan *plan, const unsigned char *mask, size_t *count);
 
-/* These two return false if they run out of memory. `centre` is room for one double a channel. */
+/* These two return false if they run out of memory. `centre` is room for one double a channel, and `output`
+ * is that of `Sums`. */
 bool compute_moments(const Plan *plan, const Operands *operands, size_t count, double *centre, double *mean, double *m2);
-bool compute_gradient_sums(const Plan *plan, const Operands *operands, const double *mean, double *centre,
-                           double *sum_dy, double *sum_dy_centred);
+bool compute_gradient_sums(const Plan *plan, const Operands *operands, const double *mean, const Affine *output,
+                           double *centre, double *sum_dy, double *sum_dy_centred);
 
 void apply_affine(const Plan *plan, const Operands *operands, const Affine *affine);

@@ -4,19 +4,24 @@ typedef struct {
     vector plain, weighted;
 } TYPED(Totals);
 
-INLINE void TYPED(accumulate)(Summand summand, Operands in, size_t at, size_t count, vector centre, words keep,
-                              TYPED(Totals) *totals)
+/* Only the summands with an activation use more of `by` than its centre. */
+INLINE void TYPED(accumulate)(Summand summand, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, words keep,
+                              Activation activation, TYPED(Totals) *totals)
 {
     if (summand == SUM_CENTRED) /* With two inputs in flight it gains nothing. */
         fetch_ahead((const element *)in.x + at);
-    vector centred = (vector)((words)(TYPED(read)(in.x, at, count) - centre) & keep);
+    vector centred = (vector)((words)(TYPED(read)(in.x, at, count) - by.centre) & keep);
     if (count < LANES)
         centred = (vector)((words)centred & first_words(count * sizeof(real) / 4));
-    vector term = summand == SUM_CENTRED ? centred : TYPED(read)(in.other, at, count);
-    if (summand == SUM_GATED) {
-        term = (vector)((words)term & ~(words)(TYPED(read)(in.gate, at, count) <= 0));
-        if (in.out)
-            TYPED(store)((element *)in.out + at, count, term);
+    vector term = summand == SUM_CENTRED ? centred : TYPED(read)(in.dy, at, count);
+    if (summand == SUM_SILU) { /* as constants, so that the choices below are made by the compiler */
+        activation.kind = SILU;
+        in.y = in.residual = NULL;
+    }
+    if (summand >= SUM_PULLED_BACK) {
+        vector z = in.y ? TYPED(read)(in.y, at, count) : TYPED(affine)(MAP_FUSED, in, at, count, by, keep);
+        TYPED(store)((element *)in.out + at, count, TYPED(pull_back)(activation, z, term));
+        term = TYPED(read)(in.out, at, count); /* as rounded, since the next pass subtracts its mean from that */
     }
     if (summand != SUM_CENTRED)
         term = (vector)((words)term & keep);
@@ -26,11 +31,11 @@ INLINE void TYPED(accumulate)(Summand summand, Operands in, size_t at, size_t co
 
 /* Two sets of totals, so that an addition need not wait for the one before. */
 INLINE void TYPED(accumulate_run)(Summand summand, bool masked, Operands in, size_t at, size_t position, size_t length,
-                                  vector centre, TYPED(Totals) *even, TYPED(Totals) *odd)
+                                  TYPED(LaneFactors) by, Activation activation, TYPED(Totals) *even, TYPED(Totals) *odd)
 {
 #define ADD(offset, count, totals)                                                                                     \
-    TYPED(accumulate)(summand, in, at + (offset), count, centre,                                                       \
-                      TYPED(kept_lanes)(masked, in.keep, position + (offset), count), totals)
+    TYPED(accumulate)(summand, in, at + (offset), count, by,                                                           \
+                      TYPED(kept_lanes)(masked, in.keep, position + (offset), count), activation, totals)
     size_t done = 0;
     for (; done + 2 * LANES <= length; done += 2 * LANES) {
         ADD(done, LANES, even);
@@ -43,22 +48,26 @@ INLINE void TYPED(accumulate_run)(Summand summand, bool masked, Operands in, siz
 #undef ADD
 }
 
-INLINE void TYPED(sum_planes_of)(Summand summand, bool masked, Operands in, Tile tile, Sums sums)
+INLINE void TYPED(sum_planes_of)(Summand summand, bool masked, Operands in, Tile tile, Sums sums,
+                                 const TYPED(Factors) *factors)
 {
+    const Activation activation = summand >= SUM_PULLED_BACK ? sums.output->activation : (Activation){0};
     const size_t position = masked ? first_position(&tile) : 0;
     /* Short planes of a few rows share one sum across lanes. More rows would outnumber the prefetcher's streams. */
     const size_t run = 2 * RUN_LENGTH * LANES;
     const size_t group = smaller(8, larger(1, run / tile.length));
     for (size_t first_row = 0; first_row < tile.rows; first_row += group)
         for (size_t channel = 0; channel < tile.channels; channel++) {
-            vector centre = TYPED(broadcast)((real)sums.centre[tile.first_channel + channel]);
+            TYPED(LaneFactors) by = {.centre = TYPED(broadcast)((real)sums.centre[tile.first_channel + channel])};
+            if (summand >= SUM_PULLED_BACK)
+                by = TYPED(plane_factors)(factors, channel, false);
             for (size_t done = 0; done < tile.length; done += run) {
                 size_t at = tile.start + channel * tile.channel_stride + done;
                 size_t length = smaller(run, tile.length - done);
                 TYPED(Totals) even = {{0}, {0}}, odd = {{0}, {0}};
                 for (size_t row = first_row; row < smaller(first_row + group, tile.rows); row++)
                     TYPED(accumulate_run)(summand, masked, in, at + row * tile.row_stride,
-                                          position + row * tile.channel_stride + done, length, centre, &even, &odd);
+                                          position + row * tile.channel_stride + done, length, by, activation, &even, &odd);
                 sums.plain[tile.first_channel + channel] += sum_lanes(even.plain + odd.plain);
                 sums.weighted[tile.first_channel + channel] += sum_lanes(even.weighted + odd.weighted);
             }
@@ -67,20 +76,26 @@ INLINE void TYPED(sum_planes_of)(Summand summand, bool masked, Operands in, Tile
 
 static TARGET void TYPED(sum_planes)(const Operands *in, const Tile *tile, const Sums *sums)
 {
-    FOR_SUMMAND(TYPED(sum_planes_of), in, *tile, *sums);
+    TYPED(Factors) factors;
+    if (sums->output)
+        TYPED(round_factors)(&factors, tile, *sums->output);
+    FOR_SUMMAND(TYPED(sum_planes_of), sums, in, *tile, *sums, &factors);
 }
 
 typedef struct {
-    TYPED(Row) centre, plain, weighted;
+    TYPED(Factors) factors;
+    Activation activation;
+    TYPED(Row) plain, weighted;
 } TYPED(ColumnSums);
 
 INLINE void TYPED(add_strip)(Summand summand, Operands in, size_t at, size_t rows, size_t stride, size_t strip,
                              size_t count, const words *keep, TYPED(ColumnSums) *columns)
 {
-    vector centre = columns->centre.vectors[strip];
+    TYPED(LaneFactors) by = TYPED(strip_factors)(&columns->factors, strip);
+    Activation activation = columns->activation;
     TYPED(Totals) totals = {{0}, {0}};
     for (size_t row = 0; row < rows; row++)
-        TYPED(accumulate)(summand, in, at + row * stride + strip * LANES, count, centre, keep[row], &totals);
+        TYPED(accumulate)(summand, in, at + row * stride + strip * LANES, count, by, keep[row], activation, &totals);
     columns->plain.vectors[strip] += totals.plain;
     columns->weighted.vectors[strip] += totals.weighted;
 }
@@ -109,9 +124,10 @@ INLINE void TYPED(add_rows_of)(Summand summand, bool masked, Operands in, RowRun
         TYPED(add_group)(summand, masked, in, run, groups * ROW_GROUP, run.rows % ROW_GROUP, 1, columns);
 }
 
-static TARGET __attribute__((noinline)) void TYPED(add_rows)(const Operands *in, RowRun run, TYPED(ColumnSums) *columns)
+static TARGET __attribute__((noinline)) void TYPED(add_rows)(const Operands *in, const Sums *sums, RowRun run,
+                                                             TYPED(ColumnSums) *columns)
 {
-    FOR_SUMMAND(TYPED(add_rows_of), in, run, columns);
+    FOR_SUMMAND(TYPED(add_rows_of), sums, in, run, columns);
 }
 
 static TARGET void TYPED(sum_columns)(const Operands *in, const Tile *tile, const Sums *sums)
@@ -119,9 +135,14 @@ static TARGET void TYPED(sum_columns)(const Operands *in, const Tile *tile, cons
     size_t joined = rows_to_join(in, tile), rows = tile->rows / joined, stride = tile->row_stride * joined;
     size_t width = tile->channels * tile->length * joined, padded = (width + LANES - 1) / LANES * LANES;
     TYPED(ColumnSums) columns;
-    for (size_t channel = 0; channel < tile->channels; channel++)
-        columns.centre.items[channel] = (real)sums->centre[tile->first_channel + channel];
-    TYPED(spread)(&columns.centre, tile, joined);
+    if (sums->output) {
+        TYPED(column_factors)(&columns.factors, tile, sums->output, joined);
+        columns.activation = sums->output->activation;
+    } else {
+        for (size_t channel = 0; channel < tile->channels; channel++)
+            columns.factors.centre.items[channel] = (real)sums->centre[tile->first_channel + channel];
+        TYPED(spread)(&columns.factors.centre, tile, joined);
+    }
 
     double plain[TILE_WIDTH], weighted[TILE_WIDTH];
     memset(plain, 0, width * sizeof(double));
@@ -131,10 +152,10 @@ static TARGET void TYPED(sum_columns)(const Operands *in, const Tile *tile, cons
         memset(&columns.plain, 0, padded * sizeof(real));
         memset(&columns.weighted, 0, padded * sizeof(real));
         RowRun whole = {tile->start + row * stride, first_position(tile) + row, smaller(run, rows - row), stride, width};
-        TYPED(add_rows)(in, whole, &columns);
+        TYPED(add_rows)(in, sums, whole, &columns);
         size_t left_over = tile->rows % joined * tile->row_stride; /* from joining; it makes one shorter row */
         if (left_over && row + run >= rows)
-            TYPED(add_rows)(in, (RowRun){tile->start + rows * stride, 0, 1, 0, left_over}, &columns);
+            TYPED(add_rows)(in, sums, (RowRun){tile->start + rows * stride, 0, 1, 0, left_over}, &columns);
         for (size_t column = 0; column < width; column++) {
             plain[column] += columns.plain.items[column];
             weighted[column] += columns.weighted.items[column];

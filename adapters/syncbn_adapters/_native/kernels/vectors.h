@@ -7,6 +7,7 @@
  *     load_halves, store_halves      16-bit items, in the low bits of the lanes
  *     load_float16, store_float16    IEEE half precision, to and from floats
  *     sum_floats, sum_doubles        the sum of the lanes
+ *     max_floats, max_doubles        the larger in each lane, or the second if that is NaN; min_ likewise
  */
 #pragma once
 
@@ -22,6 +23,7 @@ typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef double doubles __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t integers __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint64_t double_words __attribute__((vector_size(VECTOR_BYTES)));
 
 enum { WORDS = VECTOR_BYTES / 4 };
 

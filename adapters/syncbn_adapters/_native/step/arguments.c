@@ -1,6 +1,7 @@
 #include "arguments.h"
 
 #include <stdint.h>
+#include <string.h>
 
 enum { MOST_THREADS = 4096, LAYOUT_FIELDS = 8 };
 
@@ -105,4 +106,23 @@ bool read_vector(PyObject *object, const char *name, const Plan *plan, Dtype dty
 {
     vector->dtype = dtype;
     return read_tensor(object, name, OPTIONAL, plan->channels, item_bytes(dtype), &vector->address);
+}
+
+bool read_activation(PyObject *object, Activation *activation)
+{
+    static const char *const names[ACTIVATION_COUNT] = {
+        [RELU] = "relu", [RELU6] = "relu6", [LEAKY_RELU] = "leaky_relu", [HARDSWISH] = "hardswish",
+        [SILU] = "silu", [GELU] = "gelu",   [GELU_TANH] = "gelu_tanh",
+    };
+    const char *name;
+    *activation = (Activation){NO_ACTIVATION, 0};
+    if (object == Py_None)
+        return true;
+    if (!PyArg_Parse(object, "(sd);the activation must be (name, slope)", &name, &activation->slope))
+        return false;
+    while (++activation->kind < ACTIVATION_COUNT)
+        if (strcmp(name, names[activation->kind]) == 0)
+            return true;
+    PyErr_Format(PyExc_ValueError, "there is no kernel for the activation %R", object);
+    return false;
 }

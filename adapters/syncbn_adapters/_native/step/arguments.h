@@ -26,3 +26,6 @@ bool read_tensor(PyObject *object, const char *name, Presence presence, size_t i
 bool read_input(PyObject *object, const char *name, Presence presence, const Plan *plan, const void **address);
 bool read_output(PyObject *object, const char *name, Presence presence, const Plan *plan, void **address);
 bool read_vector(PyObject *object, const char *name, const Plan *plan, Dtype dtype, Vector *vector);
+
+/* From None or (name, slope). */
+bool read_activation(PyObject *object, Activation *activation);

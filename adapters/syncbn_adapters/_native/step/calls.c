@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "../kernels/checksum.h"
 #include "peers.h"
 #include "reducer.h"
 
@@ -20,7 +21,7 @@ typedef struct {
     double *room, *message;
 } Step;
 
-/* The arguments that all three calls begin with. */
+/* The arguments that forward, normalize and backward begin with. */
 #define SHARED_FORMAT "OnOOO"
 typedef struct {
     PyObject *layout;
@@ -64,24 +65,27 @@ static PyObject *end(Step *step, bool done)
     return done ? new_none() : PyErr_Occurred() ? NULL : PyErr_NoMemory();
 }
 
-/* ---- Forward ---- */
-
+/* What follows the statistics. Backward takes the same, to work the activation's input out again. */
 typedef struct {
     Operands operands;
     Vector bias;
-    int relu;
+    Activation activation;
 } Output;
 
-static bool read_step_output(PyObject *object, const Step *step, Output *output)
+static bool read_step_output(PyObject *object, Presence of_y, const Step *step, Output *output)
 {
-    PyObject *y, *bias, *residual;
+    PyObject *y, *bias, *residual, *activation;
     *output = (Output){.operands.x = step->x};
     return object == Py_None ||
-           (PyArg_Parse(object, "(OOOp);the output must be (y, bias, residual, relu)", &y, &bias, &residual, &output->relu) &&
-            read_output(y, "y", REQUIRED, step->plan, &output->operands.out) &&
+           (PyArg_Parse(object, "(OOOO);the output must be (y, bias, residual, activation)", &y, &bias, &residual,
+                        &activation) &&
+            read_output(y, "y", of_y, step->plan, &output->operands.out) &&
             read_vector(bias, "bias", step->plan, step->layout.bias, &output->bias) &&
-            read_input(residual, "residual", OPTIONAL, step->plan, &output->operands.other));
+            read_input(residual, "residual", OPTIONAL, step->plan, &output->operands.residual) &&
+            read_activation(activation, &output->activation));
 }
+
+/* ---- Forward ---- */
 
 static bool read_running(PyObject *object, const Step *step, Running *running)
 {
@@ -118,7 +122,7 @@ static bool write_output(const Step *step, Output *output)
 {
     if (output->operands.out) {
         output->operands.keep = step->keep;
-        Affine map = output_map(step->statistics, step->width, output->bias, output->relu, step->room);
+        Affine map = output_map(step->statistics, step->width, output->bias, output->activation, step->room);
         apply_affine(step->plan, &output->operands, &map);
     }
     return true;
@@ -137,7 +141,7 @@ static PyObject *forward(PyObject *Py_UNUSED(module), PyObject *args)
                           &eps, &output_object) ||
         !read_step(&shared, peers, &step) ||
         !read_vector(weight_object, "weight", step.plan, step.layout.weight, &weight) ||
-        !read_running(running_object, &step, &running) || !read_step_output(output_object, &step, &output))
+        !read_running(running_object, &step, &running) || !read_step_output(output_object, REQUIRED, &step, &output))
         return NULL;
     return end(&step, begin(&step) && take_statistics(&step, weight, &running, eps) && write_output(&step, &output));
 }
@@ -149,58 +153,83 @@ static PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args)
     Step step;
     Output output;
     if (!PyArg_ParseTuple(args, SHARED_FORMAT "O:normalize", SHARED(shared), &output_object) ||
-        !read_step(&shared, Py_None, &step) || !read_step_output(output_object, &step, &output))
+        !read_step(&shared, Py_None, &step) || !read_step_output(output_object, REQUIRED, &step, &output))
         return NULL;
     return end(&step, begin(&step) && write_output(&step, &output));
 }
 
 /* ---- Backward ---- */
 
-static bool take_gradients(Step *step, Operands operands, void *dx, bool needs_dx, Vector dweight, Vector dbias)
+typedef struct {
+    const void *dy;
+    void *dz, *dx;
+    bool needs_dx; /* An empty dx has no address, but its rank still takes part. */
+    Vector dweight, dbias;
+} Gradients;
+
+static bool take_gradients(Step *step, const Output *output, const Gradients *gradients)
 {
     Rows rows, own = {step->message, 1, (long long)step->width};
     double *sums = step->message + VECTORS;
     const double *mean = step->statistics + MEANS * step->width;
-    operands.keep = step->keep;
+    Operands operands = {step->x, gradients->dy, output->operands.residual, output->operands.out, gradients->dz, step->keep};
+    Affine forward_map = {0};
+    if (output->activation.kind)
+        forward_map = output_map(step->statistics, step->width, output->bias, output->activation, step->room + step->width);
     step->message[COUNT] = 0;
-    if (!compute_gradient_sums(step->plan, &operands, mean, step->room, sums, sums + step->width))
+    if (!compute_gradient_sums(step->plan, &operands, mean, output->activation.kind ? &forward_map : NULL, step->room,
+                               sums, sums + step->width))
         return false;
-    write_parameter_gradients(own, step->statistics, dweight, dbias, step->room);
-    if (!needs_dx)
+    write_parameter_gradients(own, step->statistics, gradients->dweight, gradients->dbias, step->room);
+    if (!gradients->needs_dx)
         return true;
     if (!gather(&step->peers, step->message, step->width, &rows))
         return false;
     Affine map = gradient_map(rows, step->statistics, step->room);
-    Operands mapped = {operands.x, operands.gate ? operands.out : operands.other, NULL, dx, step->keep};
-    apply_affine(step->plan, &mapped, &map);
+    const void *dz = output->activation.kind ? gradients->dz : gradients->dy;
+    apply_affine(step->plan, &(Operands){.x = step->x, .dy = dz, .out = gradients->dx, .keep = step->keep}, &map);
     return true;
 }
 
 static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Shared shared;
-    PyObject *peers, *dy, *y, *gated, *dx_object, *dweight_object, *dbias_object;
+    PyObject *peers, *output_object, *dy, *dz, *dx, *dweight, *dbias;
     Step step;
-    Operands operands = {0};
-    Vector dweight, dbias;
-    void *dx;
-    if (!PyArg_ParseTuple(args, SHARED_FORMAT "OOOOOOO:backward", SHARED(shared), &peers, &dy, &y, &gated, &dx_object,
-                          &dweight_object, &dbias_object) ||
-        !read_step(&shared, peers, &step) || !read_input(dy, "dy", REQUIRED, step.plan, &operands.other) ||
-        !read_input(y, "y", OPTIONAL, step.plan, &operands.gate) ||
-        !read_output(gated, "gated", OPTIONAL, step.plan, &operands.out) ||
-        !read_output(dx_object, "dx", OPTIONAL, step.plan, &dx) ||
-        !read_vector(dweight_object, "dweight", step.plan, step.layout.weight, &dweight) ||
-        !read_vector(dbias_object, "dbias", step.plan, step.layout.bias, &dbias))
+    Output output;
+    Gradients gradients;
+    if (!PyArg_ParseTuple(args, SHARED_FORMAT "OOOOOOO:backward", SHARED(shared), &peers, &output_object, &dy, &dz, &dx,
+                          &dweight, &dbias) ||
+        !read_step(&shared, peers, &step) || !read_step_output(output_object, OPTIONAL, &step, &output) ||
+        !read_input(dy, "dy", REQUIRED, step.plan, &gradients.dy) ||
+        !read_output(dz, "dz", OPTIONAL, step.plan, &gradients.dz) ||
+        !read_output(dx, "dx", OPTIONAL, step.plan, &gradients.dx) ||
+        !read_vector(dweight, "dweight", step.plan, step.layout.weight, &gradients.dweight) ||
+        !read_vector(dbias, "dbias", step.plan, step.layout.bias, &gradients.dbias))
         return NULL;
-    if ((y == Py_None) != (gated == Py_None))
-        return PyErr_Format(PyExc_ValueError, "y and gated come as a pair");
-    operands.x = step.x;
-    /* An empty dx has no address, but its rank still takes part. */
-    return end(&step, begin(&step) && take_gradients(&step, operands, dx, dx_object != Py_None, dweight, dbias));
+    if ((output.activation.kind == NO_ACTIVATION) != (dz == Py_None))
+        return PyErr_Format(PyExc_ValueError, "an activation and dz come as a pair");
+    gradients.needs_dx = dx != Py_None;
+    return end(&step, begin(&step) && take_gradients(&step, &output, &gradients));
+}
+
+static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *layout_object, *y_object;
+    Py_ssize_t threads;
+    Layout layout;
+    const void *y;
+    if (!PyArg_ParseTuple(args, "OnO:checksum", &layout_object, &threads, &y_object) ||
+        !read_layout(layout_object, threads, &layout) || !read_input(y_object, "y", REQUIRED, &layout.plan, &y))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    uint64_t result = checksum_of(y, activation_bytes(&layout.plan), layout.plan.threads);
+    PyEval_RestoreThread(thread);
+    return PyLong_FromUnsignedLongLong(result);
 }
 
 PyMethodDef step_functions[] = {
+    {"checksum", checksum, METH_VARARGS, NULL},
     {"forward", forward, METH_VARARGS, NULL},
     {"normalize", normalize, METH_VARARGS, NULL},
     {"backward", backward, METH_VARARGS, NULL},

@@ -62,10 +62,10 @@ void pool_moments(Rows rows, Vector weight, const Running *running, double eps, 
         move_buffers(running, width, count, mean, m2, room + width, room + 2 * width);
 }
 
-Affine output_map(const double *statistics, size_t width, Vector bias, bool relu, double *room)
+Affine output_map(const double *statistics, size_t width, Vector bias, Activation activation, double *room)
 {
     widen(bias, width, 0, room);
-    return (Affine){statistics + MEANS * width, statistics + SCALES * width, room, NULL, relu};
+    return (Affine){statistics + MEANS * width, statistics + SCALES * width, room, NULL, activation};
 }
 
 Affine gradient_map(Rows rows, const double *statistics, double *room)
@@ -80,7 +80,7 @@ Affine gradient_map(Rows rows, const double *statistics, double *room)
         of_x[c] = -scale[c] * slope;
         constant[c] = -scale[c] * mean_dy;
     }
-    return (Affine){statistics + MEANS * width, of_x, constant, scale, false};
+    return (Affine){statistics + MEANS * width, of_x, constant, scale, {NO_ACTIVATION, 0}};
 }
 
 void write_parameter_gradients(Rows own, const double *statistics, Vector dweight, Vector dbias, double *room)

@@ -22,7 +22,7 @@ typedef struct {
 /* Merges forward messages, and moves the buffers if there are any. */
 void pool_moments(Rows rows, Vector weight, const Running *running, double eps, double *room, double *statistics);
 
-Affine output_map(const double *statistics, size_t width, Vector bias, bool relu, double *room);
+Affine output_map(const double *statistics, size_t width, Vector bias, Activation activation, double *room);
 
 /* From backward messages. */
 Affine gradient_map(Rows rows, const double *statistics, double *room);

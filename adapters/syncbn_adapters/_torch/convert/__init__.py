@@ -1,1 +1,1 @@
-"""Changing a model's layers into ours and back."""
+"""Changing a model's layers into ours and back, and joining them with their activations."""

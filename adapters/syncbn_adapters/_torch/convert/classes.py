@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..layer import SyncBatchNorm, restore_state, with_state_saved
+from .chains import is_joined_now, is_timms_norm_act, leading_activation, timms_chain
 from .intercept import run_intercepted, stock_forward
 
 _OTHERS_LAYERS = {
@@ -49,6 +50,8 @@ def converted_class(adapter: Any, plain: Any) -> type[SyncBatchNorm]:
     if has_own_forward(plain):
         base = type(adapter.__name__, (adapter,), {"forward": stock_forward})
         members["forward"] = _intercepting(plain.forward)
+        if is_timms_norm_act(plain):
+            members["forward"] = _joining(members["forward"])
     if stock is nn.SyncBatchNorm:  # the one method that it would take along
         members["_check_non_zero_input_channels"] = plain._check_non_zero_input_channels
     if getattr(plain, "cls_to_become", None) is not None:  # a lazy layer
@@ -91,6 +94,17 @@ def _intercepting(own_forward: Any) -> Any:
 
     def forward(self: SyncBatchNorm, *args: Any, mask: Tensor | None = None, **kwargs: Any) -> Any:
         return run_intercepted(self, own_forward, args, kwargs, mask)
+
+    return forward
+
+
+def _joining(unjoined: Any) -> Any:
+    def forward(self: SyncBatchNorm, x: Tensor, *, mask: Tensor | None = None) -> Any:
+        chain = timms_chain(self) if is_joined_now(self, x) else ()
+        activation, taken = leading_activation(chain)
+        if activation is None or taken < len(chain):
+            return unjoined(self, x, mask=mask)
+        return SyncBatchNorm.forward(self, x, mask=mask, _activation=activation)
 
     return forward
 

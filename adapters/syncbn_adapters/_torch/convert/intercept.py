@@ -48,7 +48,7 @@ class _Interception(TorchFunctionMode):
         # Untracked statistics make `training` true in eval mode too, where there must be no collective.
         training = given.get("training", False) and (layer.training or running is not None)
         weight, bias, eps = given.get("weight"), given.get("bias"), given.get("eps", 1e-5)
-        return sync_batch_norm(layer._syncbn, x, weight, bias, running, training, eps, self.mask, None)
+        return sync_batch_norm(layer._syncbn, x, weight, bias, running, training, eps, self.mask, None, None)
 
 
 def _takes_own_statistics(layer: SyncBatchNorm, x: Tensor, mean: Tensor | None) -> bool:
@@ -83,6 +83,7 @@ def run_intercepted(
         raise
     if not interception.caught:
         if layer.training:
+            layer._syncbn.is_bypassed = True
             warnings.warn(
                 f"{layer._syncbn.identity} is not synchronised: {type(layer).__name__}.forward did not pass its own "
                 "running statistics to F.batch_norm. Make it do so, or name it in convert(exclude=...).",

@@ -18,9 +18,11 @@ from syncbn_core.collective import Runtime, UsersGroup
 from syncbn_core.scope import Scope
 
 from ... import plain
+from ..activation import Activation
 from ..layer import Model, SyncBatchNorm
 from ..state import LayerState, calling_line, describe_group, saved_group
 from .classes import adapter_class, converted_class, has_own_forward, others_layer, plain_class
+from .holders import unfused_class
 
 _STOCK_BY_INPUT_RANK = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 _FROZEN = re.compile("(?<!un)(?<!non)(?<!not)frozen", re.IGNORECASE)
@@ -41,7 +43,7 @@ def convert(
     changes = []
     has_warned = False
     for path, module in _not_excluded(model, exclude):
-        obstacle = _obstacle(adapter, module)
+        obstacle = find_obstacle(adapter, module)
         if obstacle is not None:
             warnings.warn(
                 f"convert cannot synchronise layer '{path or type(module).__name__}': {obstacle}. "
@@ -49,7 +51,7 @@ def convert(
                 stacklevel=3,
             )
             has_warned = True
-        elif isinstance(module, _BatchNorm) and not _is_frozen(module):
+        elif isinstance(module, _BatchNorm) and not is_frozen(module):
             changes.append((module, _new_class(adapter, module), _new_state(adapter._runtime, module, path, chosen)))
     if not changes and not has_warned:
         warnings.warn(
@@ -60,6 +62,8 @@ def convert(
     for module, cls, state in changes:
         if others_layer(type(module)) is not None:
             vars(module).pop("process_group", None)  # a live handle would not pickle
+        if type(module) is plain.BatchNorm:
+            del module._activation, module._slope
         module.__class__ = cls
         vars(module)["_syncbn"] = state
     return model
@@ -85,14 +89,14 @@ def _not_excluded(model: nn.Module, exclude: str | Iterable[str]) -> list[tuple[
     return [(path, module) for path, module in model.named_modules() if module not in excluded]
 
 
-def _is_frozen(module: nn.Module) -> bool:
+def is_frozen(module: nn.Module) -> bool:
     return bool(_FROZEN.search(str(getattr(module, "original_name", type(module).__name__)).replace("_", "")))
 
 
-def _obstacle(adapter: type[SyncBatchNorm], module: nn.Module) -> str | None:
+def find_obstacle(adapter: type[SyncBatchNorm], module: nn.Module) -> str | None:
     """Why this module, which takes batch statistics, cannot be converted; None if it can or takes none."""
     cls = type(module)
-    if _is_frozen(module) or isinstance(module, _InstanceNorm):
+    if is_frozen(module) or isinstance(module, _InstanceNorm):
         return None
     if isinstance(module, SyncBatchNorm):
         if isinstance(module, adapter) or plain_class(module) is not None or cls is adapter_class(cls):
@@ -163,12 +167,14 @@ def _new_state(
     if not told and others_layer(type(module)) is not None:
         handle = getattr(module, "process_group", None)
         scope, given = describe_group(runtime, "global" if handle is None else None, handle)
-    relu = type(module) is plain.BatchNorm and module._relu
-    return LayerState(runtime, scope=scope, given=given, path=path or None, origin=calling_line(), relu=relu)
+    own = None
+    if type(module) is plain.BatchNorm and module._activation:
+        own = Activation(module._activation, module._slope)
+    return LayerState(runtime, scope=scope, given=given, path=path or None, origin=calling_line(), activation=own)
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`, in place, so that scripting, conv fusion, quantisation and export work. Returns `model`.
+    """Undo `convert` and `fuse`, in place, for scripting, conv fusion, quantisation and export. Returns `model`.
 
     A layer that was built as `SyncBatchNorm` becomes the stock class for the input it has seen. If it has seen none,
     or has used an activation, a mask or a residual, it becomes `syncbn_adapters.plain.BatchNorm`, which keeps those.
@@ -183,10 +189,12 @@ def revert(model: Model) -> Model:
         if issubclass(cls, nn.SyncBatchNorm):
             vars(layer)["process_group"] = layer.process_group
         state = vars(layer).pop("_syncbn")
-        vars(layer).pop("_relu", None)
         if cls is plain.BatchNorm:
-            vars(layer)["_relu"] = state.relu
+            vars(layer).update(zip(("_activation", "_slope"), state.activation or ("", 0.0)))
         layer.__class__ = cls  # type: ignore[assignment]
+    for module in model.modules():
+        if type(module) is not unfused_class(module):
+            module.__class__ = unfused_class(module)
     return model
 
 
@@ -201,5 +209,5 @@ def _unsynchronised_class(path: str, layer: SyncBatchNorm) -> type[nn.Module]:
         )
     state = layer._syncbn
     fitting = {_STOCK_BY_INPUT_RANK.get(rank or 0) for rank in state.seen}
-    stock = fitting.pop() if len(fitting) == 1 and not state.relu else None
+    stock = fitting.pop() if len(fitting) == 1 and state.activation is None else None
     return stock or plain.BatchNorm

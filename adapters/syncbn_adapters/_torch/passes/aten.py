@@ -31,22 +31,8 @@ class AtenPasses(Passes):
         variance, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
         return mean, variance
 
-    def normalize(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        mean: Tensor,
-        scale: Tensor,
-        shift: Tensor | None,
-        residual: Tensor | None,
-        relu: bool,
-    ) -> Tensor:
-        y = self._scale_and_shift(x, beside(x, mean), beside(x, scale), None if shift is None else beside(x, shift))
-        if residual is not None:
-            y.add_(residual)
-        return y.relu_() if relu else y
-
-    def _scale_and_shift(self, x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+    def normalize(self, x: Tensor, mask: Tensor | None, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+        mean, scale, shift = beside(x, mean), beside(x, scale), None if shift is None else beside(x, shift)
         # Not eval-mode batch_norm: it folds the mean into the shift, and loses the digits of a narrow channel.
         y = x - _spread(mean, x)
         y = (
@@ -56,11 +42,7 @@ class AtenPasses(Passes):
         )
         return laid_out_like(x, y.to(x.dtype))
 
-    def gradient_sums(
-        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Tensor, relu_output: Tensor | None
-    ) -> tuple[GradientSums, Tensor]:
-        if relu_output is not None:
-            dy = torch.ops.aten.threshold_backward.default(dy, relu_output, 0)
+    def gradient_sums(self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Tensor) -> tuple[GradientSums, Tensor]:
         channels_last = is_channels_last(x)
         dy = arranged(dy, channels_last)
         return self._sums(dy, arranged(x, channels_last), beside(x, mean)), dy

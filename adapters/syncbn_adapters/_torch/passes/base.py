@@ -22,23 +22,12 @@ class Passes(ABC):
         """This rank's moments. The count may be a Python int."""
 
     @abstractmethod
-    def normalize(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        mean: Tensor,
-        scale: Tensor,
-        shift: Tensor | None,
-        residual: Tensor | None,
-        relu: bool,
-    ) -> Tensor:
-        """(x - mean) * scale + shift + residual, then ReLU if asked, in the dtype and layout of `x`."""
+    def normalize(self, x: Tensor, mask: Tensor | None, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+        """(x - mean) * scale + shift, as a fresh tensor in the dtype and layout of `x`."""
 
     @abstractmethod
-    def gradient_sums(
-        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Tensor, relu_output: Tensor | None
-    ) -> tuple[GradientSums, Tensor]:
-        """This rank's sums, and `dy` as it was before the ReLU: a fresh tensor if there was one."""
+    def gradient_sums(self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Tensor) -> tuple[GradientSums, Tensor]:
+        """This rank's sums, and `dy` in the layout that `input_gradient` wants."""
 
     @abstractmethod
     def input_gradient(
@@ -60,8 +49,3 @@ def refined_mean(x: Tensor, mask: Tensor | None, mean: Tensor, count: Tensor | i
     channels = Channels(x, 1, mask)
     refined: Tensor = mean.double() + channels.sum(channels.keep(x - channels.spread(mean))) / at_least_one(count)
     return refined
-
-
-def gate(dy: Tensor, relu_output: Tensor | None) -> Tensor:
-    """The gradient before a ReLU. A NaN output lets it through, as torch's ReLU does."""
-    return dy if relu_output is None else torch.where(relu_output <= 0, 0, dy)

@@ -36,16 +36,7 @@ class CudaPasses(Passes):
         mean, variance = torch.batch_norm_update_stats(self._dense.arrange(x)[0], None, None, 0.0)
         return Moments(count, refined_mean(x, None, mean, count), variance * count)
 
-    def normalize(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        mean: Tensor,
-        scale: Tensor,
-        shift: Tensor | None,
-        residual: Tensor | None,
-        relu: bool,
-    ) -> Tensor:
+    def normalize(self, x: Tensor, mask: Tensor | None, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
         if not self._dense.fits_input:
             [x] = self._dense.arrange(x)
         if mean.dtype is not self._dtype:
@@ -53,17 +44,9 @@ class CudaPasses(Passes):
         if shift is not None and (shift.dtype is not self._dtype or not shift.is_contiguous()):
             shift = beside(x, shift).contiguous()  # the kernel may read it through a bare pointer
         y = torch.batch_norm_elemt(x, None, shift, mean, scale, 0.0)
-        if self._dense.channels_last:
-            [y] = self._dense.arrange(y)
-        if residual is not None:
-            y.add_(residual)
-        return y.relu_() if relu else y
+        return self._dense.arrange(y)[0] if self._dense.channels_last else y
 
-    def gradient_sums(
-        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Tensor, relu_output: Tensor | None
-    ) -> tuple[GradientSums, Tensor]:
-        if relu_output is not None:
-            dy = torch.ops.aten.threshold_backward.default(dy, relu_output, 0)
+    def gradient_sums(self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Tensor) -> tuple[GradientSums, Tensor]:
         dy, x = self._dense.arrange(dy, x)
         if mean.dtype is not self._dtype:
             mean = beside(x, mean)

@@ -12,7 +12,7 @@ from syncbn_core.backward import GradientFactors, apply_gradient_factors
 from syncbn_core.moments import scale_and_shift
 
 from ..layout import laid_out_like
-from .base import Passes, beside, gate, refined_mean
+from .base import Passes, beside, refined_mean
 
 
 @final
@@ -25,26 +25,11 @@ class PortablePasses(Passes):
         count = x.numel() // x.shape[1] if mask is None else mask.sum()
         return Moments(count, refined_mean(x, mask, moments.mean, count), moments.m2)
 
-    def normalize(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        mean: Tensor,
-        scale: Tensor,
-        shift: Tensor | None,
-        residual: Tensor | None,
-        relu: bool,
-    ) -> Tensor:
+    def normalize(self, x: Tensor, mask: Tensor | None, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
         shift = None if shift is None else beside(x, shift)
-        y: Tensor = scale_and_shift(x, beside(x, mean), beside(x, scale), shift, Channels(x, 1, mask))
-        if residual is not None:
-            y = y + residual
-        return laid_out_like(x, y.relu() if relu else y)
+        return laid_out_like(x, scale_and_shift(x, beside(x, mean), beside(x, scale), shift, Channels(x, 1, mask)))
 
-    def gradient_sums(
-        self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Tensor, relu_output: Tensor | None
-    ) -> tuple[GradientSums, Tensor]:
-        dy = gate(dy, relu_output)
+    def gradient_sums(self, dy: Tensor, x: Tensor, mask: Tensor | None, mean: Tensor) -> tuple[GradientSums, Tensor]:
         return local_gradient_sums(dy, x, beside(x, mean), mask=mask), dy
 
     def input_gradient(

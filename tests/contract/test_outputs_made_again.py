@@ -1,0 +1,167 @@
+"""`fuse(recompute=True)` lets go of outputs, and gives the same bits as without it."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+
+from tests.rig.oracle import make_batch, randomise
+
+pytestmark = [
+    pytest.mark.layout("2"),
+    pytest.mark.sweep("kernels"),
+    pytest.mark.filterwarnings("ignore:fuse.recompute"),
+]
+CAN_RECOMPUTE = torch.__version__ >= "2.8"  # before that it steps aside, and the numbers must still be right
+
+
+class Two(nn.Module):
+    """`between(y, weight)` takes the first layer's output to the second layer."""
+
+    def __init__(self, between):
+        super().__init__()
+        self.first = nn.Sequential(randomise(nn.BatchNorm1d(3)), nn.SiLU())
+        self.between, self.second = between, nn.BatchNorm1d(3)
+        self.weight = nn.Parameter(torch.randn(3, 1))
+
+    def forward(self, x):
+        y = self.first(x)
+        self.memory = StorageWeakRef(y.untyped_storage())
+        return self.second(self.between(y, self.weight))
+
+
+def scale(y, weight):
+    return y * weight
+
+
+def both_ways(job, between=scale):
+    model = job.api.convert(Two(between).to(job.device), scope="global")
+    return job.api.fuse(copy.deepcopy(model)), job.api.fuse(model, recompute=True)
+
+
+def batch(job):
+    x, dy, *_ = make_batch(job.rank, (job.rank + 2, 3, 5))
+    return x.to(job.device).requires_grad_(), dy.to(job.device)
+
+
+def compare(job, between=scale, *, lets_go, run=lambda model, x: model(x), meanwhile=lambda model: None):
+    results = []
+    for model, expected in zip(both_ways(job, between), [False, lets_go and CAN_RECOMPUTE]):
+        x, dy = batch(job)
+        with job.traffic() as sent:
+            y = run(model, x)
+            assert lets_go is None or model.memory.expired() == expected
+            meanwhile(model)
+            y.backward(dy, retain_graph=True)
+            y.backward(dy)
+        results.append([y, x.grad, *(parameter.grad for parameter in model.parameters()), torch.tensor(sent)])
+    assert all(map(torch.equal, *results))
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y, weight):
+        ctx.save_for_backward(y, None, weight)
+        return y * weight
+
+    @staticmethod
+    def backward(ctx, dy):
+        y, _, weight = ctx.saved_tensors
+        return dy * weight, (dy * y).sum((0, 2))[:, None]
+
+
+def test_an_output_goes_whoever_saved_it_or_a_view_of_it(job):
+    for between in [
+        scale,
+        Scale.apply,
+        lambda y, weight: y * (y.mean(2, keepdim=True) * weight).sigmoid() * y,
+        lambda y, weight: (y[1:].transpose(1, 2) * weight.T).transpose(1, 2).sum(0) + y,
+    ]:
+        compare(job, between, lets_go=True)
+
+
+def without_grad(y):
+    with torch.no_grad():
+        y.mul_(2)
+
+
+def test_an_output_changed_in_place_is_kept(job):
+    changes = [
+        lambda y: y.mul_(2),
+        lambda y: y[0].mul_(2),
+        lambda y: y.detach().neg_(),
+        without_grad,
+        lambda y: y.data.clamp_(max=1),
+        lambda y: y.data[-1, -1, -1:].add_(1),
+        lambda y: y.data.copy_(y.data.flip(0)),
+    ]
+    for change in changes:
+        compare(job, lambda y, weight, change=change: (change(y), y * weight)[1], lets_go=False)
+    compare(job, lambda y, weight: setattr(y, "data", y.data.sign()) or y * weight, lets_go=None)
+
+
+def test_autograd_still_sees_a_saved_tensor_change(job):
+    for change in (lambda y, weight: y.detach().add_(1), lambda y, weight: weight.detach().add_(1)):
+        _, model = both_ways(job, lambda y, weight, change=change: (y * weight, change(y, weight))[0])
+        x, dy = batch(job)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            model(x).backward(dy)
+
+
+def test_a_changed_input_is_an_error_and_a_changed_bias_is_not(job):
+    compare(job, lets_go=True, meanwhile=lambda model: model.first[0].bias.detach().add_(1))
+    (_, model), (x, dy) = both_ways(job), batch(job)
+    y = model(x)
+    x.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(y, [model.weight] if CAN_RECOMPUTE else [x], dy)
+
+
+def test_it_steps_aside_for_checkpoints_and_hooks(job):
+    def hooked(function, *arguments):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: [t], lambda packed: packed[0]):
+            return function(*arguments)
+
+    compare(job, lets_go=False, run=hooked)
+    compare(job, lambda y, weight: hooked(scale, y, weight), lets_go=False)
+    for reentrant in (False, True):
+        compare(job, lets_go=None, run=lambda model, x, r=reentrant: checkpoint(model, x, use_reentrant=r))
+        compare(job, lambda y, weight, r=reentrant: checkpoint(scale, y, weight, use_reentrant=r), lets_go=None)
+
+
+def test_second_derivatives(job):
+    def penalty(model, x):
+        [slope] = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        return slope.square()
+
+    compare(job, lets_go=None, run=penalty)
+
+
+def test_a_masked_layer_that_nothing_was_joined_with(job):
+    x, dy, mask, _ = (
+        part if part is None else part.to(job.device) for part in make_batch(job.rank, (4, 3, 5), masked=True)
+    )
+    gradients = []
+    for recompute in (False, True):
+        first, second = job.api.fuse(nn.ModuleList([randomise(job.layer()), job.layer()]), recompute=recompute)
+        y = second(first(x.requires_grad_(), mask=mask).sin(), mask=mask)
+        gradients.append(torch.autograd.grad(y, x, dy)[0])
+    assert torch.equal(*gradients)
+
+
+def test_nothing_outlives_the_backward_pass(job):
+    (_, model), (x, dy) = both_ways(job), batch(job)
+    gc.disable()
+    try:
+        hidden = x * 2
+        memory, y = StorageWeakRef(hidden.untyped_storage()), model(hidden)
+        del hidden
+        y.backward(dy)
+        assert memory.expired()
+    finally:
+        gc.enable()
+    model(y).sum()  # it looks back over a graph that has been freed
