@@ -9,7 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from .chart import save_chart
-from .figures import ALLOCATOR_TITLES, FAIRSCALE, FLOOR, OVER_GLOO, SYNCBN, Rows, full_table, markdown, ratio
+from .figures import (
+    ALLOCATOR_TITLES,
+    FAIRSCALE,
+    FLOOR,
+    OVER_GLOO,
+    SYNCBN,
+    Rows,
+    full_table,
+    markdown,
+    memory_table,
+    ratio,
+)
 
 ROOT = Path(__file__).parents[1]
 RESULTS, CHART = ROOT / "docs/performance.json", ROOT / "docs/performance.png"
@@ -46,6 +57,7 @@ def with_figures(page: str, results: dict[str, Any]) -> str:
     blocks = {
         "hardware": f"Measured on: {results['hardware']}.",
         "summary": _summary(rows),
+        "fused": memory_table([rows["mobilenet"]["kept"]]),
         "transports": _transports(rows),
         "all-rows": full_table(rows),
     }

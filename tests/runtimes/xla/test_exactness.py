@@ -60,7 +60,8 @@ def test_a_mask_a_residual_a_relu_and_the_cumulative_average(replica):
 def test_each_activation(replica):
     for activation in ACTIVATIONS:
         layer = widened(replica.layer(activation=activation))
-        check_step(replica, layer, batches_of([3] * 4), activation=activation)
+        tolerance = 5e-5 if getattr(activation, "approximate", None) == "tanh" else None  # XLA's own tanh is coarse
+        check_step(replica, layer, batches_of([3] * 4), activation=activation, tolerance=tolerance)
 
 
 def test_a_checkpoint_finds_its_group_on_autograds_thread(replica):
