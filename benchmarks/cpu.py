@@ -24,7 +24,7 @@ def run_work(work: Work, rounds: int, seconds: float, only: Sequence[str] | None
     if only:
         kept = {next(iter(contenders)), *only}
         contenders = {contender: run for contender, run in contenders.items() if contender in kept}
-    row = race(work.title, contenders, rounds, seconds=seconds)
+    row = race(work.title, contenders, rounds * work.more_rounds, seconds=seconds)
     if FUSED in contenders or RECOMPUTED in contenders:
         row["held_mb"] = {name: held_megabytes(cast(Training, run).loss) for name, run in contenders.items()}
     yield row

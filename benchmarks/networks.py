@@ -21,7 +21,7 @@ _NETWORKS = {
 
 def _measure(title: str) -> Row:
     work = Work(title, functools.partial(four_ways, _NETWORKS[title]))
-    return on_ranks(functools.partial(run_work, work, rounds=15, seconds=15))[0]
+    return on_ranks(functools.partial(run_work, work, rounds=21, seconds=20))[0]
 
 
 if __name__ == "__main__":

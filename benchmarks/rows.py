@@ -39,6 +39,7 @@ class Work(NamedTuple):
     contenders: Callable[[], Contenders]  # called on each rank; ratios are to the first
     ranks: int = 2
     threads: int = 1
+    more_rounds: int = 1  # a factor, for contenders that differ by less than one run does from the next
 
 
 def _ours(width: int, transport: str = "auto", **options: Any) -> SyncBatchNorm:
@@ -129,7 +130,7 @@ WORKS = {
     "fixed-cost": Work("100 layers of (2,64,2,2), the fixed cost", lambda: _layers([(2, 64, 2, 2)] * 100)),
     "masked": Work("10 layers of (2,256,40,40), 80% valid under a mask, against plain with none", _masked),
     "ddp": Work("a whole ResNet-50 step under DDP", _whole_step),
-    "mobilenet": Work("a whole MobileNetV2 step with SiLU", lambda: four_ways(mobilenet_v2)),
+    "mobilenet": Work("a whole MobileNetV2 step with SiLU", lambda: four_ways(mobilenet_v2), more_rounds=7),
     "nchw-bf16": Work(f"{_RESNET}, NCHW bfloat16", lambda: _resnet(dtype=torch.bfloat16)),
     "flat": Work("50 layers of (128,1024)", lambda: _layers([(128, 1024)] * 50, nn.BatchNorm1d)),
     "fused-nchw": Work(f"{_RESNET} with add and ReLU, NCHW", lambda: _fused(False)),
