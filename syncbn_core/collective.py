@@ -68,7 +68,7 @@ class Wait:
             return
         late = self._name(missing) if missing else f"its group ({list_ranks(self._ranks)})"
         report = f"rank {self._rank} has waited {waited:.0f} s for {late} in {self.call}."
-        cause = self._advice.keep_order
+        cause = self._advice.with_order(self._advice.other_steps)
         if waited >= self.timeout:
             raise SyncError(f"{report} {cause} If a peer is only slow, raise SYNCBN_TIMEOUT (now {self.timeout:g}).")
         self._next_report = waited + REPORT_EVERY
@@ -84,7 +84,8 @@ class Wait:
         """The error for members of the group that will never arrive."""
         return self._lost_error(
             f"{self._name(members)} died, exited or gave up while rank {self._rank} waited in {self.call}. "
-            "The first error there is the cause; if there is none, the ranks ran different numbers of batches."
+            "The first error there is the cause; if there is none, the ranks ran different numbers of batches. "
+            f"{self._advice.other_steps}".rstrip()
         )
 
     def _name(self, members: Sequence[int]) -> str:

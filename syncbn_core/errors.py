@@ -16,9 +16,15 @@ class Advice(NamedTuple):
     """Remedies for ranks that are out of step. A framework's layer replaces them with its own words."""
 
     keep_order: str = "Every rank of a group must call the same layers in the same order."
+    other_layers: str = ""  # these three follow `keep_order`: for ranks in different layers,
+    other_steps: str = ""  # for ranks that may have different numbers of steps,
+    missed_set_up: str = ""  # and for one that does not come to a set-up
     restore_in_place: str = "To restore a model on one rank only, load values into it rather than copy it."
     same_gradients: str = "Ask for the same gradients on every rank."
     name_layers: str = "Give each layer a name."
+
+    def with_order(self, *more: str) -> str:
+        return " ".join(filter(None, (self.keep_order, *more)))
 
 
 PLAIN_ADVICE = Advice()

@@ -44,9 +44,10 @@ def _remedy(known: Sequence[Header], advice: Advice) -> str:
     if known and all(header.direction is Direction.ALLGATHER for header in known):
         return "Every rank of a group must gather the same name, shape and dtype, in the same order."
     if _differ(known, "direction"):
-        return f"{advice.keep_order} If one rank skips a backward pass, all must: scale its loss by zero instead."
+        skipped = "If one rank skips a backward pass, all must: scale its loss by zero instead."
+        return advice.with_order(skipped, advice.other_layers, advice.other_steps)
     if _differ(known, "digest") or _differ(known, "width") or len(known) < 2:
-        return advice.keep_order
+        return advice.with_order(advice.other_layers)
     if _differ(known, "ordinal"):
         return f"These are different layers, of two models perhaps. {advice.keep_order} {advice.restore_in_place}"
     if _differ(known, "age"):

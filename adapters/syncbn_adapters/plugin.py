@@ -17,6 +17,8 @@ from ._torch.api import AdapterLayer, Api
 from ._torch.convert.fuse import fuse
 from ._torch.convert.model import revert
 from ._torch.describe import describe
+from ._torch.masked import masked
+from ._torch.uneven import absent
 from ._torch.unsynced import unsynced
 
 __all__ = ["Job", "adapter"]
@@ -38,8 +40,10 @@ class _Adapter(Api):
 
         super().__init__(SyncBatchNorm)
         self.SyncBatchNorm: type[layer.SyncBatchNorm] = SyncBatchNorm
+        self.absent = absent
         self.describe = describe
         self.fuse = fuse
+        self.masked = masked
         self.revert = revert
         self.unsynced = unsynced
 

@@ -34,7 +34,9 @@ def test_different_layers_of_one_width(job):
     head, neck = job.layer(name="head.bn"), job.layer(name="neck.bn")
     layer = head if job.rank == 0 else neck
     expected = "layer 'head.bn' (forward) on rank 0 met layer 'neck.bn' (forward) on rank"
-    assert_fault(job, [head, neck], lambda: layer(batch(job)), expected, "unsynced()")
+    assert_fault(
+        job, [head, neck], lambda: layer(batch(job)), expected, "unsynced()", "absent()", "layerdrop", "process_group="
+    )
 
 
 def test_a_long_name_that_only_one_rank_knows(job):

@@ -17,6 +17,7 @@ from tests.contract.test_faults import (
     test_different_widths_under_debug,
     test_ranks_that_disagree_on_a_variable,
 )
+from tests.contract.test_recalibrate import test_float32_at_a_large_mean
 from tests.contract.test_scopes import (
     test_a_copy_or_pickle_works_in_the_same_group,
     test_merge_running_stats_includes_the_spread_of_the_means,
@@ -34,6 +35,7 @@ from tests.contract.test_traffic import (
     test_one_rank_may_train_alone_inside_unsynced,
     test_training_mode_under_no_grad_and_inference_mode,
 )
+from tests.contract.test_uneven import test_an_absent_rank_counts_for_nothing
 
 DRIVERS = [f"tests.custom_device.{name}_driver" for name in ("carried", "staged", "backend")]
 pytestmark = pytest.mark.sweep("transport")

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from syncbn_core import SyncError
 from tests.contract.test_drop_in import Slimmable
+from tests.contract.test_uneven import check_absent_rank, under
 from tests.drop_in.models import Block, CallsFunctional, CallsSuper, Residual, check_against_one_process
 from tests.rig.oracle import (
     ACTIVATIONS,
@@ -123,6 +124,24 @@ def test_unsynced_around_and_inside_a_graph(job):
     check_step(job, layer, batches, [job.rank], call=functools.partial(unsynced_call, function=compiled))
     check_step(job, layer, batches, [job.rank], call=compile_whole(unsynced_call))
     check_step(job, layer, batches, call=compiled)
+
+
+def test_absent_and_masked_around_a_graph(job):
+    compile_whole, _ = counting_compiler()
+    model = nn.Sequential(randomise(job.layer(affine=False)))
+    check_absent_rank(job, model[0], call=(compiled := compile_whole(model)))
+    batches = unequal_batches(job, masked=True)
+    check_step(job, model[0], batches, call=lambda x, mask: under(job.api.masked(model, mask), compiled, x))
+    job.api.recalibrate(compiled, [unequal_batches(job)[job.rank].x.to(job.device)])
+    assert_close(model[0].running_var, torch.cat([batch.x for batch in unequal_batches(job)]).var((0, 2, 3)), 2e-5)
+
+
+def test_a_checkpoint_around_a_graph_needs_its_block_in_backward(job):
+    compile_whole, _ = counting_compiler("aot_eager")
+    x = unequal_batches(job)[job.rank].x.to(job.device).requires_grad_()
+    y = under(job.api.absent(), functools.partial(checkpoint, compile_whole(job.layer()), use_reentrant=True), x)
+    with pytest.raises(SyncError, match=r"Call backward\(\) inside the block"):
+        y.sum().backward()
 
 
 def test_under_ddp(job):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from tests.contract.test_uneven import check_uneven_training
 from tests.drop_in.models import Block, CallsFunctional, CallsSuper, check_against_one_process
 from tests.rig.oracle import (
     TOLERANCE,
@@ -131,6 +132,17 @@ def test_fsdp2_mixed_precision_in_training_and_eval(job):
     assert model[2].running_var.dtype == torch.float32
     assert_close(model[2].running_var, single[2].running_var, tolerance)
     assert_close(model.eval()(batches[job.rank].x), single.eval()(joined)[mine], tolerance)
+
+
+def test_three_batches_beside_five_under_fsdp2(job):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def shard(model):
+        fully_shard(model, mesh=init_device_mesh("cpu", (job.size,)))
+        return model, torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+
+    check_uneven_training(job, shard)
 
 
 @pytest.mark.sweep("transport")

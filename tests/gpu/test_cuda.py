@@ -100,10 +100,12 @@ def test_the_host_never_waits_for_the_device(job):
             batch = make_batch(0, (size, 3, 5), dtype, masked=masked, residual=True)
             x, dy, mask, residual = (None if part is None else part.cuda() for part in batch)
             layer = make_layer(3, momentum=momentum, activation="relu")
-            with no_host_stall(), job.traffic() as sent:
+            with no_host_stall(), job.traffic() as sent, job.api.timings():
                 layer(x.requires_grad_(), mask=mask, residual=residual).backward(dy)
+                with job.api.absent():
+                    layer(x, mask=mask).backward(dy)
                 layer.eval()(x, mask=mask)
-            assert len(sent) == 2
+            assert len(sent) == 4
 
 
 def test_the_launches_of_a_step_are_few(job):

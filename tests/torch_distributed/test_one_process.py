@@ -15,7 +15,21 @@ from tests.rig.oracle import ALONE, assert_close, assert_unchanged, check_step, 
 
 
 def test_the_public_names():
-    names = ["SyncBatchNorm", "allgather", "convert", "describe", "fuse", "merge_running_stats", "revert", "unsynced"]
+    names = [
+        "SyncBatchNorm",
+        "absent",
+        "allgather",
+        "convert",
+        "describe",
+        "fuse",
+        "masked",
+        "merge_running_stats",
+        "recalibrate",
+        "revert",
+        "timings",
+        "unsynced",
+        "until_all_done",
+    ]
     assert torch_distributed.__all__ == names
 
 

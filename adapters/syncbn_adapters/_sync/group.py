@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -21,6 +22,8 @@ from syncbn_core.settings import Settings
 
 from .envelope import Envelope
 from .shared_memory import SharedMemory
+
+Watcher = Callable[[Array], AbstractContextManager[None]]
 
 ALLREDUCE_ABOVE = 64  # in larger groups backward gives up its header check for traffic that does not grow
 _OLDEST_KEPT = 1024  # a forward whose graph is retained for good gets older with every step
@@ -51,8 +54,6 @@ class Group:
         self.settings = settings
         self.collective = collective
         self.shared_memory = shared_memory
-        # With it the extension gathers by itself, and turns to `exchange` only for a long wait or a fault.
-        self.shortcut = None if shared_memory is None or settings.debug else shared_memory.member
         self.nodes = nodes  # of every rank that took part in the set-up
         self.transport = transport  # of host vectors, in words
         self.alone = collective is None and shared_memory is None
@@ -67,6 +68,24 @@ class Group:
         self._layers: WeakKeyDictionary[Identity, tuple[int, dict[object, Envelope]]] = WeakKeyDictionary()
         self._layers_seen = 0
         self._pid = os.getpid()
+        self._watcher: Watcher | None = None
+        self._choose_shortcut()
+
+    def _choose_shortcut(self) -> None:
+        """With it the extension gathers by itself, and turns to `exchange` only for a long wait or a fault."""
+        is_usual = not self.settings.debug and self._broken is None and self._watcher is None
+        self.shortcut = self.shared_memory.member if is_usual and self.shared_memory is not None else None
+
+    @contextmanager
+    def watched_by(self, watcher: Watcher) -> Iterator[None]:
+        """In this block every message is sent inside `watcher(message)`."""
+        self._watcher = watcher
+        self._choose_shortcut()
+        try:
+            yield
+        finally:
+            self._watcher = None
+            self._choose_shortcut()
 
     def envelope(
         self, identity: Identity, direction: Direction, needs_grad: bool, width: int, number: int = 0
@@ -150,7 +169,10 @@ class Group:
                 "Call it there in eval mode or inside unsynced()."
             )
         try:
-            return operation(vector, self.wait(envelope))
+            if self._watcher is None:
+                return operation(vector, self.wait(envelope))
+            with self._watcher(vector):
+                return operation(vector, self.wait(envelope))
         except UnequalSizes:
             raise
         except (SyncError, KeyboardInterrupt):
@@ -162,7 +184,8 @@ class Group:
             raise
 
     def _break(self, reason: str) -> None:
-        self._broken, self.shortcut = reason, None
+        self._broken = reason
+        self._choose_shortcut()
 
     @property
     def is_broken(self) -> bool:

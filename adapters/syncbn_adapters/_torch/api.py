@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from . import gather
 from .convert.model import convert
 from .layer import Model, SyncBatchNorm
+from .recalibrate import recalibrate
+from .timings import Timings, timings
+from .uneven import Batch, UntilAllDone
 
 
 class AdapterLayer(SyncBatchNorm):
@@ -57,3 +61,28 @@ class Api:
         Each rank counts equally, and the variance includes the spread of the ranks' means.
         """
         gather.merge_running_stats(self._layer._runtime, model, process_group)
+
+    def until_all_done(self, batches: Iterable[Batch]) -> Iterable[tuple[Batch, float]]:
+        """Each batch with a weight for its loss, until every rank of the job has run out. All ranks must loop over it.
+
+        A rank that has run out gets its last batch again, inside `absent()`, with weight 0. The others get the job's
+        size over the number of ranks that have data, so that averaged gradients are the average over those.
+        """
+        return UntilAllDone(self._layer._runtime, batches)
+
+    def recalibrate(
+        self, model: nn.Module, batches: Iterable[Batch], *, forward: Callable[[Any, Batch], object] | None = None
+    ) -> None:
+        """Set the running statistics to those of all values that each layer sees in the batches of all ranks.
+
+        All ranks must call it, each with any number of batches. Nothing else changes, and after an error nothing does.
+        If `model` is in training mode, layers in eval mode count as frozen and are left alone.
+
+        Args:
+            forward: runs one batch, as `forward(model, batch)`; by default that is `model(batch)`.
+        """
+        recalibrate(self._layer._runtime, model, batches, forward)
+
+    def timings(self) -> AbstractContextManager[Timings]:
+        """Measure each layer's waiting and computing in a block: `with timings() as timed`, then `print(timed)`."""
+        return timings(self._layer._runtime)

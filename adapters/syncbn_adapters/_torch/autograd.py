@@ -19,6 +19,7 @@ from .records import Activated, Running, kept_for
 from .second_order import differentiable_backward
 from .state import LayerState
 from .step import Call
+from .watch import recorders, watched
 
 
 class SyncBatchNormFunction(torch.autograd.Function):
@@ -32,7 +33,10 @@ class SyncBatchNormFunction(torch.autograd.Function):
         others: tuple[Call, Envelope, Tensor | None, Running | None],
     ) -> Tensor:
         call, envelope, mask, running = others
-        y, ctx.statistics = call.step.forward(call, envelope, x, mask, weight, bias, residual, running)
+        run = call.step.forward
+        if recorders or compat.profiler_state["_is_profiler_enabled"]:  # asked here too, to save the usual step a call
+            run = watched(run, call.group, call.identity, "forward")
+        y, ctx.statistics = run(call, envelope, x, mask, weight, bias, residual, running)
         if compat.is_view(y):  # autograd would refuse an in-place activation on it
             y = y.detach()
         ctx.call, ctx.bias = call, bias  # only its dtype is wanted, so as in torch it may change meanwhile
@@ -52,11 +56,15 @@ class SyncBatchNormFunction(torch.autograd.Function):
         activated = None if call.activation is None else Activated(kept[0], ctx.shift, kept[1], call.activation)
         group, bias, statistics, needs = call.group, ctx.bias, ctx.statistics, ctx.needs_input_grad
         if torch.is_grad_enabled():
-            return (*differentiable_backward(call, dy, x, mask, weight, bias, activated, statistics, needs), None)
+            differentiate = watched(differentiable_backward, group, call.identity, "backward")
+            return (*differentiate(call, dy, x, mask, weight, bias, activated, statistics, needs), None)
         envelope = None
         if needs[0]:
             envelope = group.envelope(call.identity, Direction.BACKWARD, True, x.shape[1], call.number)
-        return (*call.step.backward(group, envelope, dy, x, mask, weight, bias, activated, statistics, needs), None)
+        run = call.step.backward
+        if recorders or compat.profiler_state["_is_profiler_enabled"]:
+            run = watched(run, group, call.identity, "backward")
+        return (*run(group, envelope, dy, x, mask, weight, bias, activated, statistics, needs), None)
 
 
 _apply = compat.bare_apply(SyncBatchNormFunction)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -83,6 +84,7 @@ CAN_COMPILE = torch.__version__ >= "2.6"  # older versions break the graph aroun
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling if CAN_COMPILE else lambda: False
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 is_under_functorch: Callable[[], bool] = torch._C._are_functorch_transforms_active
+profiler_state: dict[str, bool] = vars(torch.autograd.profiler)  # has "_is_profiler_enabled"
 forward_ad_state: dict[str, int] = vars(forward_ad)  # its "_current_level" is -1 outside forward-mode AD
 
 
@@ -98,6 +100,11 @@ def is_recorded_by_make_fx() -> bool:
 def outside_graphs(function: _Function) -> _Function:
     """As torch.compiler.disable, without importing Dynamo."""
     return cast(_Function, torch._disable_dynamo(function))
+
+
+def without_the_compiler() -> AbstractContextManager[object]:
+    """Compiled functions run eagerly in it. There are none unless Dynamo is loaded."""
+    return torch.compiler.set_stance("force_eager") if CAN_COMPILE and "torch._dynamo" in sys.modules else nullcontext()
 
 
 def never_drop(operator: Any) -> None:

@@ -30,6 +30,7 @@ from .compat import never_drop
 from .layout import dense_strides, working_dtype
 from .records import STATISTICS_ROWS, Activated, Running, Statistics, kept_for
 from .state import LayerState
+from .watch import watched
 
 with torch.inference_mode(False):
     _turn = torch.from_numpy(np.zeros(1, np.int64))
@@ -86,6 +87,7 @@ def _statistics(
 ) -> tuple[Tensor, Tensor]:
     """The statistics, one field a row, and a receipt."""
     state = LayerState.of(ticket)
+    state.circumstances.check_graph()
     state.seen.add(x.dim() if mask is None and not has_residual else None)
     running = None
     if running_mean is not None and running_var is not None:
@@ -94,7 +96,8 @@ def _statistics(
     forward, direction, running = state.forwards.begin(synced, running)
     group = (plan.group or state.join(plan, x.device)) if forward.synced else state.solo
     envelope = group.envelope(state.identity, direction, needs_grad, x.shape[1], forward.number)
-    packed = plan.step.statistics(group, envelope, x, mask, weight, running, eps).to(_statistics_dtype(x), copy=True)
+    take = watched(plan.step.statistics, group, state.identity, "forward")
+    packed = take(group, envelope, x, mask, weight, running, eps).to(_statistics_dtype(x), copy=True)
     receipt = np.array([*ticket.tolist(), forward.synced, forward.number], np.int64).view(_Receipt)
     receipt.state = state
     return packed, torch.from_numpy(receipt)
@@ -127,8 +130,11 @@ def _normalize(
     activation: str,
     slope: float,
 ) -> Tensor:
-    step = LayerState.of(receipt).plan(x, mask, weight, bias, None, 0.0).step
-    return _as_promised(step.normalize(x, mask, packed.contiguous(), bias, residual, _activation(activation, slope)), x)
+    state = LayerState.of(receipt)
+    normalize = watched(
+        state.plan(x, mask, weight, bias, None, 0.0).step.normalize, state.solo, state.identity, "forward"
+    )
+    return _as_promised(normalize(x, mask, packed.contiguous(), bias, residual, _activation(activation, slope)), x)
 
 
 def _activation(name: str, slope: float) -> Activation | None:
@@ -156,7 +162,7 @@ def _backward(
     group = (plan.group or state.join(plan, x.device)) if synced else state.solo
     envelope = group.envelope(state.identity, Direction.BACKWARD, True, x.shape[1], number) if needs[0] else None
     activated = Activated(y, bias, residual, Activation(activation, slope)) if activation else None
-    dx, dweight, dbias, dresidual = plan.step.backward(
+    dx, dweight, dbias, dresidual = watched(plan.step.backward, group, state.identity, "backward")(
         group, envelope, dy, x, mask, weight, bias, activated, packed.contiguous(), needs
     )
     # Inductor takes every output for memory of its own, which it may reuse.

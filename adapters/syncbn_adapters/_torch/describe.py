@@ -18,6 +18,7 @@ from .convert.fuse import fused_activations
 from .convert.model import check_model, find_obstacle, is_frozen
 from .layer import SyncBatchNorm
 from .state import LayerState
+from .table import as_table
 
 
 class LayerDescription(NamedTuple):
@@ -43,8 +44,7 @@ class Description:
             cells = (ranks, layer.transport, layer.kernels, layer.activation, "yes" if layer.recompute else None)
             verdict = "yes" if layer.synchronised else f"no: {layer.reason}"
             rows.append([layer.name or "(the model)", *(cell or "-" for cell in cells), verdict])
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return as_table(rows)
 
 
 def describe(model: nn.Module) -> Description:

@@ -75,6 +75,9 @@ class Forwards:
             self._recording(checkpoint).forwards.append(forward)
         return forward, Direction.RECOMPUTED_FORWARD if recomputing else Direction.FORWARD, running
 
+    def ran_in(self, checkpoint: object) -> bool:
+        return bool(self._recording(checkpoint).forwards)
+
     def _recording(self, checkpoint: object) -> _Recording:
         recordings: dict[Forwards, _Recording] = vars(checkpoint).setdefault("_syncbn", {})
         return recordings.get(self) or recordings.setdefault(self, _Recording())

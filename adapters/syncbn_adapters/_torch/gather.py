@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from syncbn_core import merge_moments
-from syncbn_core.collective import Runtime
+from syncbn_core.collective import Runtime, UsersGroup
 from syncbn_core.errors import list_ranks
 from syncbn_core.message import Direction, Identity, read_moments, write_message
 from syncbn_core.scope import check_scope
@@ -29,6 +30,7 @@ from .layout import holds_its_values
 from .reducers.host import on_host
 from .state import describe_group
 from .unsynced import switch
+from .watch import watched
 
 
 def allgather(runtime: Runtime, tensor: Tensor, scope: object, name: str | None) -> Tensor:
@@ -77,6 +79,27 @@ def _memory_of(tensor: Tensor) -> Any:
     return (ctypes.c_char * nbytes).from_address(address) if nbytes else bytearray()
 
 
+def whole_job(runtime: Runtime, caller: str, given: UsersGroup | None = None, device: Any = None) -> Group:
+    """Or the user's group, if one is given. Ranks that train alone under the skip flag are still one job."""
+    settings, world = read_settings(), runtime.world()
+    if world is not None:
+        settings = settings._replace(skip=False)
+        raise_late_fault(world)
+    return find_group(runtime, Request("global" if given is None else None, given, settings, ADVICE), caller, device)
+
+
+def share_numbers(group: Group, name: str, numbers: Any) -> NDArray[np.float64]:
+    """Every rank's, one a row."""
+    own = np.asarray(numbers, np.float64)
+    if group.alone:
+        return own[None]
+    envelope = group.single_envelope(name, Direction.ALLGATHER, len(own))
+    rows: NDArray[np.float64] = watched(group.exchange, group, name, "exchange")(
+        envelope, np.hstack([envelope.words, own])
+    )
+    return rows[:, len(envelope.words) :]
+
+
 def _warn_of_own_groups(model: nn.Module, job: Group) -> None:
     for path, layer in model.named_modules():
         given = layer._syncbn.request.given if isinstance(layer, SyncBatchNorm) else None
@@ -92,7 +115,7 @@ def _warn_of_own_groups(model: nn.Module, job: Group) -> None:
 
 def merge_running_stats(runtime: Runtime, model: nn.Module, process_group: object) -> None:
     check_model(model, "merge_running_stats")
-    chosen = describe_group(runtime, "global" if process_group is None else None, process_group)
+    _, given = describe_group(runtime, None, process_group)
     layers = [
         (path, module, module.running_mean, module.running_var)
         for path, module in model.named_modules()
@@ -101,11 +124,7 @@ def merge_running_stats(runtime: Runtime, model: nn.Module, process_group: objec
     ]
     if not layers or switch.unsynced:
         return
-    settings, world = read_settings(), runtime.world()
-    if world is not None:
-        settings = settings._replace(skip=False)  # ranks that train alone are the ones that most need merging
-        raise_late_fault(world)
-    group = find_group(runtime, Request(*chosen, settings, ADVICE), "merge_running_stats", layers[0][2].device)
+    group = whole_job(runtime, "merge_running_stats", given, layers[0][2].device)
     if group.alone:
         return
     if process_group is None:

@@ -13,6 +13,8 @@ from torch.fx import Proxy
 from syncbn_core.collective import Runtime
 
 from .activation import Activation, check_activation
+from .circumstances import this_thread
+from .counting import sync_batch_norm_in_circumstances
 from .functional import sync_batch_norm
 from .fx import record_call
 from .records import Running
@@ -87,9 +89,10 @@ class SyncBatchNorm(nn.BatchNorm2d):
             if mean is not None and var is not None:
                 running = Running(mean, var, self.num_batches_tracked, self.momentum)
         activation = state.activation if _activation is None else _activation
-        return sync_batch_norm(
-            state, input, self.weight, self.bias, running, training, self.eps, mask, residual, activation
-        )
+        run = sync_batch_norm
+        if state.circumstances.may_matter or this_thread.absences:
+            run = sync_batch_norm_in_circumstances
+        return run(state, input, self.weight, self.bias, running, training, self.eps, mask, residual, activation)
 
     def _check_input_dim(self, input: Tensor) -> None:
         """Any rank from two up will do, unless a converted class says otherwise."""

@@ -22,6 +22,7 @@ from .._sync.setup import Request, find_group
 from .activation import Activation
 from .advice import ADVICE
 from .checks import check_input
+from .circumstances import Circumstances
 from .compat import is_lazy_zero
 from .forwards import Forwards
 from .plan import Plan, check_available, choose_step
@@ -62,6 +63,7 @@ class LayerState:
         self.recomputer = Recomputer() if recompute else None
         self.solo = Group((0,), 0, settings)
         self.forwards = Forwards(self.identity)
+        self.circumstances = Circumstances(self.identity, self.forwards)
         self.seen: set[int | None] = set()  # input ranks, for `revert`; None stands for a mask or a residual
         self.is_bypassed = False  # by the forward of a converted subclass
         self._plans: dict[tuple[object, ...], Plan] = {}

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch_xla.utils.checkpoint import checkpoint
 
+from tests.contract.test_uneven import check_absent_rank
 from tests.rig.oracle import (
     ACTIVATIONS,
     AT_LARGE_MEAN,
@@ -62,6 +63,10 @@ def test_each_activation(replica):
         layer = widened(replica.layer(activation=activation))
         tolerance = 5e-5 if getattr(activation, "approximate", None) == "tanh" else None  # XLA's own tanh is coarse
         check_step(replica, layer, batches_of([3] * 4), activation=activation, tolerance=tolerance)
+
+
+def test_an_absent_replica(replica):
+    check_absent_rank(replica, randomise(replica.layer()))
 
 
 def test_a_checkpoint_finds_its_group_on_autograds_thread(replica):

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..compat import shares_memory
-from ..functional import sync_batch_norm
+from ..counting import sync_batch_norm_in_circumstances
 from ..fx import record_call
 from ..layer import SyncBatchNorm
 from ..records import Running
@@ -48,7 +48,9 @@ class _Interception(TorchFunctionMode):
         # Untracked statistics make `training` true in eval mode too, where there must be no collective.
         training = given.get("training", False) and (layer.training or running is not None)
         weight, bias, eps = given.get("weight"), given.get("bias"), given.get("eps", 1e-5)
-        return sync_batch_norm(layer._syncbn, x, weight, bias, running, training, eps, self.mask, None, None)
+        return sync_batch_norm_in_circumstances(
+            layer._syncbn, x, weight, bias, running, training, eps, self.mask, None, None
+        )
 
 
 def _takes_own_statistics(layer: SyncBatchNorm, x: Tensor, mean: Tensor | None) -> bool:
