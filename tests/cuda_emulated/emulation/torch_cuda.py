@@ -1,6 +1,7 @@
 """What `torch.cuda` and `torch._C._cuda_*` answer, which a CPU build leaves out or refuses."""
 
 import importlib.metadata
+import time
 from types import SimpleNamespace
 
 import torch
@@ -31,6 +32,20 @@ class _Stream(torch.Stream):
     @property
     def cuda_stream(self):
         return self.stream_id
+
+
+class _Event(torch.Event):
+    """Work is done when its call returns, so the host's clock is the device's."""
+
+    def __new__(cls, **options):
+        return super().__new__(cls, "cuda", **options)
+
+    def record(self, stream=None):
+        super().record(stream or _current_stream())
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1000 * (end._time - self._time)
 
 
 def _current_stream(device=None):
@@ -73,7 +88,7 @@ def install():
         _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo wants two functions
         set_sync_debug_mode=lambda mode: native().let_host_wait(mode != "error"),
         Stream=_Stream,
-        Event=lambda **options: torch.Event("cuda", **options),
+        Event=_Event,
         current_stream=_current_stream,
         set_stream=torch.accelerator.set_stream,
     )
