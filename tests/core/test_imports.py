@@ -4,6 +4,7 @@ import ast
 import collections
 import graphlib
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,14 @@ def test_what_an_import_loads(modules, expected):
     assert result.returncode == 0, result.stderr
     assert FRAMEWORKS & set(result.stdout.split()) == expected
     assert "torch._dynamo" not in result.stdout.split()
+
+
+def test_a_checkout_that_is_not_installed_knows_its_version():
+    sources = Path(__file__).parents[2] / "adapters"
+    code = "import syncbn_adapters; print(syncbn_adapters.__version__)"
+    # -S leaves out site-packages, and with it every framework and our own metadata.
+    result = subprocess.run([sys.executable, "-S", "-c", code], cwd=sources, capture_output=True, text=True, timeout=60)
+    assert re.match(r"\d+\.\d+\.\d+", result.stdout), result.stderr
 
 
 def imports_of(path, root):

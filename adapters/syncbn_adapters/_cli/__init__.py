@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 from syncbn_core.scope import Scope, check_scope
 
+from .. import __version__
 from .._require import require
 
 
@@ -29,7 +29,7 @@ def _plot_path(text: str) -> Path:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="syncbn", description="Synchronised batch norm.")
-    parser.add_argument("--version", action="version", version=f"syncbn {version('syncbn')}")
+    parser.add_argument("--version", action="version", version=f"syncbn {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     about = "train a small CNN on 4 ranks: unsynchronised, with node scope and with global scope"
