@@ -39,16 +39,17 @@ def test_the_example_learns():
     assert float(result.stdout.split("accuracy")[1]) > 0.9
 
 
-def test_only_the_module_needs_flax():
+@pytest.mark.parametrize("name", ["SyncBatchNorm", "LinenSyncBatchNorm"])
+def test_only_the_modules_need_flax(name):
     result = python(
         "-c",
         "import sys; sys.modules['flax'] = None\n"
         "from syncbn_adapters.jax import axis_index_groups, sync_batch_norm\n"
         "print(sorted({'torch', 'mxnet', 'mpi4py'} & set(sys.modules)))\n"
-        "from syncbn_adapters.jax import SyncBatchNorm",
+        f"from syncbn_adapters.jax import {name}",
     )
     assert result.stdout == "[]\n"
-    assert "ImportError: syncbn_adapters.jax.SyncBatchNorm needs Flax; install it with" in result.stderr
+    assert f"ImportError: syncbn_adapters.jax.{name} needs Flax; install it with" in result.stderr
 
 
 def test_a_missing_jax(monkeypatch):
