@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Hashable, Sequence
-from typing import Union
 
+from .settings import Scope as Scope
 from .settings import Settings
 
-Scope = Union[str, int]
 Ranks = tuple[int, ...]
 
 _CHOICES = "pass 'node', 'global' or a number of consecutive ranks (0 for all)"
@@ -19,7 +18,7 @@ def check_scope(scope: object) -> Scope:
     if isinstance(scope, str):
         if scope not in ("node", "global"):
             raise ValueError(f"unknown scope {scope!r}; {_CHOICES}")
-        return scope
+        return "node" if scope == "node" else "global"
     if isinstance(scope, bool) or not isinstance(scope, numbers.Integral):
         raise TypeError(f"scope={scope!r} is a {type(scope).__name__}; {_CHOICES}")
     if scope < 0:
@@ -28,18 +27,19 @@ def check_scope(scope: object) -> Scope:
 
 
 def resolve_scope(scope: Scope | None, settings: Settings) -> Scope:
-    """The scope in force: the skip flag wins over an argument, and an argument over the global flag."""
+    """The scope in force: the skip flag wins over an argument, and an argument over the other variables."""
     if settings.skip:
         return 1
     if scope is not None:
         return check_scope(scope)
-    return "global" if settings.sync_globally else "node"
+    return settings.default_scope
 
 
-def check_divides(scope: Scope, world_size: int) -> None:
+def check_divides(scope: Scope, world_size: int, source: str = "scope") -> None:
+    """`source` is the argument or variable that gave the scope."""
     if isinstance(scope, int) and world_size % scope:
         sizes = ", ".join(str(size) for size in range(1, world_size + 1) if world_size % size == 0)
-        raise ValueError(f"scope={scope} does not divide the job's {world_size} ranks; choose one of {sizes}")
+        raise ValueError(f"{source}={scope} does not divide the job's {world_size} ranks; choose one of {sizes}")
 
 
 def partition(scope: Scope, nodes: Sequence[Hashable]) -> list[Ranks]:
@@ -52,16 +52,18 @@ def partition(scope: Scope, nodes: Sequence[Hashable]) -> list[Ranks]:
     return [tuple(ranks) for ranks in groups.values()]
 
 
-def find_surprise(groups: Sequence[Ranks], chosen: bool, frameworks: str) -> str | None:
-    """A warning if node scope's groups may not be what the user expects. `chosen`: by an argument or the flag."""
+def find_surprise(groups: Sequence[Ranks], argument: Scope | None, settings: Settings, frameworks: str) -> str | None:
+    """A warning if node scope's groups may not be what the user expects."""
     if len(groups) == 1:
         return None
     if all(len(group) == 1 for group in groups):
+        # Advise the variable that is in use, since the other would contradict it.
+        variable = "BYTEPS_SYNC_BN_GLOBAL=1" if settings.scope is None else "SYNCBN_SCOPE=global"
         return (
             f"nothing is synchronised: the scope is the node, and each of this job's {len(groups)} nodes has one rank. "
-            "Set BYTEPS_SYNC_BN_GLOBAL=1 or pass scope='global'. If that is intended, pass scope=1."
+            f"Set {variable} or pass scope='global'. If that is intended, pass scope=1."
         )
-    if chosen:
+    if argument is not None or settings.chooses_scope:
         return None
     return (
         f"syncbn synchronises within each of this job's {len(groups)} nodes (node scope), whereas {frameworks} "

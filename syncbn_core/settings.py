@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import os
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Union
+
+Scope = Union[Literal["node", "global"], int]
 
 _VARIABLES = (
     "BYTEPS_SYNC_BN_GLOBAL",
@@ -15,25 +17,40 @@ _VARIABLES = (
     "SYNCBN_TRANSPORT",
     "SYNCBN_KERNELS",
     "SYNCBN_DEBUG",
+    "SYNCBN_SCOPE",
 )
 _RAW_VARIABLES = tuple(map(os.fsencode, _VARIABLES))
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
+_MOST_DIGITS = 9  # of a group's size, which must fit in a set-up note
 
 
 class Settings(NamedTuple):
-    sync_globally: bool | None  # None: nobody chose, which means node scope
+    """MXNet's pickles hold these by position, so a new field goes last and has a default."""
+
+    sync_globally: bool | None  # None: unset
     skip: bool
     node: str
     timeout: float
     transport: str
     kernels: str
     debug: bool
+    scope: Scope | None = None
+
+    @property
+    def chooses_scope(self) -> bool:
+        return self.scope is not None or self.sync_globally is not None
+
+    @property
+    def default_scope(self) -> Scope:
+        """That of a layer which was given none."""
+        return self.scope or ("global" if self.sync_globally else "node")
 
     def shared(self) -> dict[str, str]:
         """The variables on which all ranks must agree, in one spelling."""
         return {
             "BYTEPS_SYNC_BN_GLOBAL": str(int(bool(self.sync_globally))),
+            "SYNCBN_SCOPE": str(self.default_scope),
             "BYTEPS_SKIP_SYNC_BN": str(int(self.skip)),
             "SYNCBN_TIMEOUT": f"{self.timeout:g}",
             "SYNCBN_TRANSPORT": self.transport,
@@ -43,7 +60,7 @@ class Settings(NamedTuple):
 
 
 def read_settings() -> Settings:
-    # The public allgather asks on every call, and seven os.environ.get() calls take longer than its exchange.
+    # The public allgather asks on every call, and eight os.environ.get() calls take longer than its exchange.
     raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
     return _parse(*(map(os.environ.get, _VARIABLES) if raw is None else map(raw.get, _RAW_VARIABLES)))
 
@@ -51,8 +68,8 @@ def read_settings() -> Settings:
 @functools.lru_cache(maxsize=16)
 def _parse(*values: str | bytes | None) -> Settings:
     texts = (os.fsdecode(value or "") for value in values)
-    sync_globally, skip, node, timeout, transport, kernels, debug = map(_Variable, _VARIABLES, texts)
-    return Settings(
+    sync_globally, skip, node, timeout, transport, kernels, debug, scope = map(_Variable, _VARIABLES, texts)
+    settings = Settings(
         sync_globally=sync_globally.flag(),
         skip=bool(skip.flag()),
         node=node.given.strip(),
@@ -60,7 +77,15 @@ def _parse(*values: str | bytes | None) -> Settings:
         transport=transport.choice("auto", "runtime"),
         kernels=kernels.choice("auto", "native", "aten", "portable"),
         debug=bool(debug.flag()),
+        scope=scope.scope(),
     )
+    by_flag = "global" if settings.sync_globally else "node"
+    if settings.sync_globally is not None and settings.default_scope != by_flag:
+        raise ValueError(
+            f"SYNCBN_SCOPE={scope.given!r} contradicts BYTEPS_SYNC_BN_GLOBAL={sync_globally.given!r}, which asks for "
+            f"{by_flag} scope; unset one of them"
+        )
+    return settings
 
 
 class _Variable:
@@ -81,6 +106,17 @@ class _Variable:
         if self._text and self._text not in choices:
             raise self._invalid("one of " + ", ".join(choices))
         return self._text or choices[0]
+
+    def scope(self) -> Scope | None:
+        if not self._text:
+            return None
+        if self._text == "node":
+            return "node"
+        if self._text == "global":
+            return "global"
+        if not self._text.isdecimal() or len(self._text) > _MOST_DIGITS:
+            raise self._invalid("node, global or a number of consecutive ranks")
+        return int(self._text) or "global"
 
     def seconds(self, default: float) -> float:
         try:

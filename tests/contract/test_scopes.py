@@ -33,6 +33,35 @@ def test_the_global_flag(job, value, is_global):
     check_step(job, job.layer(scope=None), unequal_batches(job), job.everyone if is_global else job.my_node)
 
 
+@pytest.mark.sweep()
+@pytest.mark.parametrize("value", ["node", "global", "2"])
+def test_the_scope_variable_serves_layers_without_a_scope(job, value):
+    job.set(SYNCBN_SCOPE=value)
+    group = {"node": job.my_node, "global": job.everyone, "2": block_of(job, 2)}[value]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message="syncbn synchronises within each")
+        check_step(job, randomise(job.layer(scope=None)), unequal_batches(job), group)
+    check_step(job, randomise(job.layer(scope=1)), unequal_batches(job), [job.rank])
+
+
+@pytest.mark.sweep()
+def test_a_scope_variable_that_does_not_divide_the_job(job):
+    job.set(SYNCBN_SCOPE="3")
+    with pytest.raises(ValueError, match=f"SYNCBN_SCOPE=3 does not divide the job's {job.size} ranks"):
+        job.layer(scope=None)(torch.ones(2, 3, device=job.device))
+
+
+@pytest.mark.sweep()
+def test_ranks_that_disagree_on_the_scope_variable_with_the_longest_notes(job):
+    job.set(SYNCBN_SCOPE="999999999" if job.rank == 1 else "", SYNCBN_NODE="n" * 198)
+    job.set(SYNCBN_TIMEOUT="1234567", SYNCBN_TRANSPORT="runtime", SYNCBN_KERNELS="portable")
+    with (
+        mock.patch.object(job.api.SyncBatchNorm._runtime.world(), "node_hint", lambda: '"' * 100),
+        pytest.raises(SyncError, match=r"disagree on SYNCBN_SCOPE: it is node on .* but 999999999 on rank 1"),
+    ):
+        job.layer(scope=None)(torch.ones(2, 3, device=job.device))
+
+
 def test_the_skip_flag_wins_over_any_scope(job):
     job.set(BYTEPS_SKIP_SYNC_BN="true")
     with job.traffic() as sent:

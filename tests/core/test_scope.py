@@ -1,14 +1,23 @@
 """Flags, scopes, headers and the clock of a wait."""
 
+import os
 import time
+from typing import Literal, get_args
 
 import numpy as np
 import pytest
 
 from syncbn_core import SyncError, collective
 from syncbn_core.message import Direction, Header, Identity
-from syncbn_core.scope import check_scope, partition, resolve_scope
+from syncbn_core.scope import Scope, check_scope, find_surprise, partition, resolve_scope
 from syncbn_core.settings import read_settings
+
+
+@pytest.fixture(autouse=True)
+def no_flags(monkeypatch):
+    for variable in list(os.environ):
+        if variable.startswith(("BYTEPS_", "SYNCBN_")):
+            monkeypatch.delenv(variable)
 
 
 @pytest.mark.parametrize(
@@ -22,6 +31,54 @@ def test_flag_spellings(monkeypatch, text, scope):
 
 
 @pytest.mark.parametrize(
+    ("text", "scope"), [("node", "node"), (" Global ", "global"), ("0", "global"), ("1", 1), ("16", 16), ("", "node")]
+)
+def test_the_scope_variable_yields_to_an_argument_and_to_the_skip_flag(monkeypatch, text, scope):
+    monkeypatch.setenv("SYNCBN_SCOPE", text)
+    assert resolve_scope(None, read_settings()) == scope
+    assert resolve_scope(4, read_settings()) == 4
+    monkeypatch.setenv("BYTEPS_SKIP_SYNC_BN", "1")
+    assert resolve_scope(None, read_settings()) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "flag", "scope"), [("global", "1", "global"), ("0", "on", "global"), ("node", "0", "node")]
+)
+def test_the_scope_variable_may_repeat_the_flag(monkeypatch, text, flag, scope):
+    monkeypatch.setenv("BYTEPS_SYNC_BN_GLOBAL", flag)
+    without = read_settings()
+    monkeypatch.setenv("SYNCBN_SCOPE", text)
+    assert resolve_scope(None, read_settings()) == scope
+    assert read_settings().shared() == without.shared()
+
+
+@pytest.mark.parametrize(("text", "flag"), [("node", "1"), ("2", "yes"), ("global", "0"), ("2", "off")])
+def test_the_scope_variable_may_not_contradict_the_flag(monkeypatch, text, flag):
+    monkeypatch.setenv("SYNCBN_SCOPE", text)
+    monkeypatch.setenv("BYTEPS_SYNC_BN_GLOBAL", flag)
+    with pytest.raises(
+        ValueError, match=f"SYNCBN_SCOPE='{text}' contradicts BYTEPS_SYNC_BN_GLOBAL='{flag}'.*unset one"
+    ):
+        read_settings()
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "advice"), [("SYNCBN_SCOPE", "node", "global"), ("BYTEPS_SYNC_BN_GLOBAL", "0", "1")]
+)
+def test_either_variable_chooses_node_scope(monkeypatch, variable, text, advice):
+    pairs, singles = [(0, 1), (2, 3)], [(0,), (1,)]
+    assert "within each of this job's 2 nodes" in find_surprise(pairs, None, read_settings(), "torch's")
+    assert find_surprise(pairs, "node", read_settings(), "torch's") is None
+    monkeypatch.setenv(variable, text)
+    assert find_surprise(pairs, None, read_settings(), "torch's") is None
+    assert f"Set {variable}={advice} " in find_surprise(singles, None, read_settings(), "torch's")
+
+
+def test_the_type_of_a_scope_admits_no_other_text():
+    assert get_args(Scope) == (Literal["node", "global"], int)
+
+
+@pytest.mark.parametrize(
     ("variable", "text"),
     [
         ("BYTEPS_SYNC_BN_GLOBAL", "ture"),
@@ -29,6 +86,7 @@ def test_flag_spellings(monkeypatch, text, scope):
         ("SYNCBN_DEBUG", "y"),
         ("SYNCBN_KERNELS", "cuda"),
         ("SYNCBN_TRANSPORT", "shm"),
+        *(("SYNCBN_SCOPE", text) for text in ("local", "true", "-2", "2.0", "²", "1000000000")),
         *(("SYNCBN_TIMEOUT", text) for text in ("soon", "0", "-1", "nan", "inf")),
     ],
 )

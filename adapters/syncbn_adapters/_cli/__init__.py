@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "test this job's set-up; run it under torchrun, horovodrun or bpslaunch"
     check = commands.add_parser("check", help=about, description=about)
-    check.add_argument("--scope", type=_scope, help="node, global or a group size (default: as the flags say)")
+    check.add_argument("--scope", type=_scope, help="node, global or a group size (default: as the variables say)")
     check.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda where there is one")
 
     for command in (demo, check):

@@ -18,13 +18,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from syncbn_core.arrays import Array
+from syncbn_core.scope import Scope
 
 from ..torch_distributed import convert, describe, merge_running_stats
 
 RANKS = 4
 RANKS_PER_NODE = 2
 IMAGES_PER_RANK = 2
-_SCOPES: dict[str, str | int] = {"unsynced": 1, "node": "node", "global": "global"}
+_SCOPES: dict[str, Scope] = {"unsynced": 1, "node": "node", "global": "global"}
 _TRAINING_IMAGES = 1440  # of 1797; the rest are the test set
 _EPOCHS = 2
 _TEST_EVERY = 30  # steps

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from syncbn_core import SyncError
 from syncbn_core.arrays import Array
 from syncbn_core.message import pack_bytes, unpack_bytes
-from syncbn_core.scope import Scope, check_scope, find_surprise, partition, resolve_scope
+from syncbn_core.scope import Scope, check_divides, check_scope, find_surprise, partition, resolve_scope
 from syncbn_core.settings import read_settings
 
 from .peers import axis_names
@@ -26,7 +26,7 @@ _NOTE_BYTES = 48
 def axis_index_groups(
     devices: Mesh | Sequence[Any], axis_name: Hashable | None = None, *, scope: Scope | None = None
 ) -> list[list[int]] | None:
-    """The groups of `scope`, or of the environment's flags; None if the whole axis is one group.
+    """The groups of `scope`, or of the environment's variables; None if the whole axis is one group.
 
     `devices` is the `Mesh` of a `shard_map`, with the `axis_name` to divide if it has several, or the devices of a
     `pmap`. `scope` is "node", "global" or a number of consecutive devices.
@@ -37,6 +37,7 @@ def axis_index_groups(
     settings = read_settings()
     chosen = resolve_scope(None if scope is None else check_scope(scope), settings)
     node_of = _meet(list(lines.flat), chosen, settings.node or socket.gethostname())
+    check_divides(chosen, lines.shape[1], "SYNCBN_SCOPE" if scope is None else "scope")
     groups, *others = (partition(chosen, [node_of[device] for device in line]) for line in lines)
     if any(other != groups for other in others):
         raise ValueError(
@@ -51,7 +52,7 @@ def axis_index_groups(
         )
     if len(groups) == 1:
         return None
-    surprise = find_surprise(groups, scope is not None or settings.sync_globally is not None, "Flax's")
+    surprise = find_surprise(groups, scope, settings, "Flax's")
     if chosen == "node" and surprise and lines.flat[0].process_index == jax.process_index():
         warnings.warn(surprise, stacklevel=2)
     return [list(group) for group in groups]
@@ -80,7 +81,7 @@ def _meet(devices: list[Any], scope: Scope, node: str) -> dict[Any, str]:
     if len(process_wanting) > 1:
         wishes = " but ".join(f"{wanted} in process {process}" for wanted, process in process_wanting.items())
         raise SyncError(
-            f"the processes disagree on the scope: it is {wishes}. Give them all the same scope=, "
+            f"the processes disagree on the scope: it is {wishes}. Give them all the same scope=, SYNCBN_SCOPE, "
             "BYTEPS_SYNC_BN_GLOBAL and BYTEPS_SKIP_SYNC_BN; a launcher does not always pass the environment on."
         )
     return dict(zip(devices, nodes))

@@ -28,7 +28,8 @@ class SyncBatchNorm(mx.gluon.nn.BatchNorm):  # type: ignore[misc]
 
     The arguments are those of `gluon.contrib.nn.SyncBatchNorm`, and `axis` that of `gluon.nn.BatchNorm`, whose
     checkpoints it reads and writes. `scope` is "node", "global" or a number of consecutive ranks; by default
-    BYTEPS_SYNC_BN_GLOBAL decides. The gradients of gamma and beta are this rank's share, to be reduced with the rest.
+    SYNCBN_SCOPE or BYTEPS_SYNC_BN_GLOBAL decides. The gradients of gamma and beta are this rank's share, to be reduced
+    with the rest.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class SyncBatchNorm(mx.gluon.nn.BatchNorm):  # type: ignore[misc]
     ) -> None:
         _check_options(in_channels, num_devices, momentum, epsilon, axis)
         self.scope = None if scope is None else check_scope(scope)
-        self._settings = tuple(read_settings())  # plain, so that a pickle names no private class
+        self._settings: tuple[Any, ...] = tuple(read_settings())  # plain, so that a pickle names no private class
         super().__init__(
             axis=axis,
             momentum=momentum,
@@ -71,7 +72,7 @@ class SyncBatchNorm(mx.gluon.nn.BatchNorm):  # type: ignore[misc]
         self._link = self._new_link()
 
     def _new_link(self) -> Link:
-        return Link(self.name, self.scope, Settings._make(self._settings), self.gamma)
+        return Link(self.name, self.scope, Settings(*self._settings), self.gamma)
 
     def _alias(self) -> str:
         """Gives the parameters the full names that they have in `gluon.nn.BatchNorm`."""

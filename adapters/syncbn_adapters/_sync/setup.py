@@ -102,17 +102,19 @@ class _SetUp:
                 f"{self.caller} belongs to the group of {list_ranks(self.ranks)}, but this is rank {rank}; "
                 "give it this rank's group with convert(model, process_group=...)"
             )
-        check_divides(self.scope, len(self.ranks))
+        if self.request.scope is not None:
+            check_divides(self.scope, len(self.ranks))
         self.parent = self.world.connect(self.request.given, self.device, self._wait())
         nodes = self._meet()
+        # Only now, so that a size which reached only some ranks leaves none of the others waiting.
+        check_divides(self.scope, len(self.ranks), "SYNCBN_SCOPE")
         groups = [tuple(self.ranks[index] for index in group) for group in partition(self.scope, nodes)]
         # Scopes that come to the same groups share one transport, so that their layers can meet and be told apart.
         key = (tuple(groups), self.request.given, *self.settings.shared().values(), tuple(nodes))
         group: Group | None = self.world.directory.by_members.get(key)
         if group is None or group.is_closed:
             group = self.world.directory.by_members[key] = self._build(groups, nodes)
-        chosen = self.request.scope is not None or self.settings.sync_globally is not None
-        if self.scope == "node" and (surprise := find_surprise(groups, chosen, "torch's")):
+        if self.scope == "node" and (surprise := find_surprise(groups, self.request.scope, self.settings, "torch's")):
             self._warn_once(surprise)
         return group
 

@@ -34,6 +34,14 @@ def test_the_skip_flag_wins(monkeypatch):
     assert axis_index_groups(jax.devices(), scope="global") == ALONE
 
 
+def test_the_scope_variable(monkeypatch):
+    monkeypatch.setenv("SYNCBN_SCOPE", "2")
+    assert axis_index_groups(jax.devices()) == [[0, 1], [2, 3]]
+    assert axis_index_groups(jax.devices(), scope=1) == ALONE
+    with pytest.raises(ValueError, match="SYNCBN_SCOPE=2 does not divide"):
+        axis_index_groups(jax.devices()[:3])
+
+
 def test_a_bad_flag(monkeypatch):
     monkeypatch.setenv("BYTEPS_SYNC_BN_GLOBAL", "maybe")
     with pytest.raises(ValueError, match="BYTEPS_SYNC_BN_GLOBAL='maybe'"):

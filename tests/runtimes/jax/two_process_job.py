@@ -57,6 +57,15 @@ def check_scopes(mesh, process):
         assert axis_index_groups(mesh) == BY_PROCESS
     assert ["2 nodes" in str(warning.message) for warning in caught] == ([True] if process == 0 else [])
 
+    with mock.patch.dict(os.environ, SYNCBN_SCOPE="node"), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert axis_index_groups(mesh) == BY_PROCESS
+    with (
+        mock.patch.dict(os.environ, SYNCBN_SCOPE=["", "3"][process]),
+        pytest.raises(SyncError, match=r"node in process 0 but 3 in process 1.*SYNCBN_SCOPE"),
+    ):
+        axis_index_groups(mesh)
+
     devices = np.array(jax.devices())
     with pytest.warns(UserWarning, match="nothing is synchronised") if process == 0 else contextlib.nullcontext():
         assert axis_index_groups(list(devices[[0, 2]]), scope="node") == [[0], [1]]

@@ -5,6 +5,7 @@ usage: mpiexec -n N python -m mpi4py -m tests.runtimes.mxnet.mpi_job CHECK...
 
 import copy
 import os
+import pickle
 import sys
 import time
 from unittest import mock
@@ -85,11 +86,17 @@ def scopes_and_flags():
         ({"BYTEPS_SYNC_BN_GLOBAL": "0"}, None, node),
         ({"BYTEPS_SYNC_BN_GLOBAL": "1"}, None, EVERYONE),
         ({"BYTEPS_SYNC_BN_GLOBAL": "1"}, "node", node),
+        ({"SYNCBN_SCOPE": "2"}, None, pair),
+        ({"SYNCBN_SCOPE": "global"}, None, EVERYONE),
+        ({"SYNCBN_SCOPE": "global"}, "node", node),
         ({"BYTEPS_SKIP_SYNC_BN": "1"}, "global", (RANK,)),
     ):
         with mock.patch.dict(os.environ, flags, SYNCBN_NODE=str(node)):
             net = network(scope=scope)
         check_step(net, *make_shards(UNEQUAL), RANK, group)
+    with mock.patch.dict(os.environ, SYNCBN_SCOPE="2"):
+        stored = pickle.dumps(SyncBatchNorm(WIDTH))
+    assert pickle.loads(stored)._link.join().ranks == pair
 
 
 def a_node_runs_ahead_of_the_other():

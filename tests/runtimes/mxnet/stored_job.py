@@ -29,6 +29,7 @@ def pickled_blocks():
     settings = blocks["flags"]._link._request.settings
     assert (settings.sync_globally, settings.skip, settings.debug) == (True, False, False)
     assert (settings.node, settings.timeout, settings.kernels) == ("stored", 77, "portable")
+    assert settings.scope is None
     for name, group in (("flags", EVERYONE), ("skipped", (RANK,)), ("pairs", (0, 1) if RANK < 2 else (2, 3))):
         net = gluon.nn.HybridSequential()
         net.add(blocks[name])
