@@ -19,6 +19,7 @@ import torch.distributed as dist
 from syncbn_adapters._sync.group import ALLREDUCE_ABOVE
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core.message import message_length
+from syncbn_core.scope import Scope
 
 from .launch import hardware, on_ranks, pin
 from .timing import Row, race, table
@@ -139,7 +140,8 @@ def _node_rank(folder: str) -> None:
     pin(rank)
     dist.init_process_group("gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=4)
     data = Activations(resnet50_shapes())
-    runs = {scope: stack(data, functools.partial(SyncBatchNorm, scope=scope)) for scope in ("node", "global")}
+    scopes: tuple[Scope, ...] = ("node", "global")
+    runs = {str(scope): stack(data, functools.partial(SyncBatchNorm, scope=scope)) for scope in scopes}
     row = race("ResNet-50's 53 layers on 2 + 2 ranks", runs, 15)
     row["link_bytes"] = {}
     for scope, run in runs.items():

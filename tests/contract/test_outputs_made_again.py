@@ -16,7 +16,7 @@ pytestmark = [
     pytest.mark.sweep("kernels"),
     pytest.mark.filterwarnings("ignore:fuse.recompute"),
 ]
-CAN_RECOMPUTE = torch.__version__ >= "2.8"  # before that it steps aside, and the numbers must still be right
+CAN_RECOMPUTE = torch.__version__ >= "2.10"  # before that it steps aside, and the numbers must still be right
 
 
 class Two(nn.Module):

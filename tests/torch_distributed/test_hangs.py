@@ -54,7 +54,8 @@ def test_an_extra_forward_ends_at_the_time_limit(job):
     layer = warmed_up(job, SYNCBN_TIMEOUT="3")
     if job.rank == 0:
         before = snapshot(layer)
-        with pytest.raises(SyncError, match=r"rank 0 has waited \d+ s .* in layer 'bn' \(forward\).*SYNCBN_TIMEOUT"):
+        expected = r"rank 0 has waited \d+ s .* in layer 'bn' \(forward\).*until_all_done.*SYNCBN_TIMEOUT"
+        with pytest.raises(SyncError, match=expected):
             layer(torch.randn(2, 3))
         with pytest.raises(SyncError, match="out of step since layer 'bn'"):
             layer(torch.randn(2, 3))
@@ -66,7 +67,7 @@ def test_an_extra_forward_ends_at_the_time_limit(job):
 def test_a_rank_that_never_reaches_the_set_up(job):
     job.set(SYNCBN_TIMEOUT="0.5")
     if job.rank == 0:
-        with pytest.raises(SyncError, match="in the set-up of layer 'bn', which every rank must reach"):
+        with pytest.raises(SyncError, match="in the set-up of layer 'bn', which every rank must reach.*process_group="):
             job.layer(name="bn")(torch.randn(2, 3))
 
 

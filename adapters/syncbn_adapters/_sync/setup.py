@@ -229,12 +229,14 @@ class _SetUp:
 
     def _wait(self) -> Wait:
         call = f"the set-up of {self.caller}, which every rank must reach"
-        return Wait(call, self.world.rank, self.ranks, self.settings.timeout, advice=self.request.advice)
+        advice = self.request.advice._replace(other_steps=self.request.advice.missed_set_up)
+        return Wait(call, self.world.rank, self.ranks, self.settings.timeout, advice=advice)
 
     def _met_another_collective(self) -> SyncError:
         return SyncError(
             f"the set-up of {self.caller} on rank {self.world.rank} met another collective. "
-            "Every rank must take its first training step with each scope together."
+            "Every rank must take its first training step with each scope together. "
+            f"{self.request.advice.missed_set_up}".rstrip()
         )
 
     def _warn_once(self, text: str) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from syncbn_core.scope import Scope
+
 from . import gather
 from .convert.model import convert
 from .layer import Model, SyncBatchNorm
@@ -33,7 +35,7 @@ class Api:
         self,
         model: Model,
         *,
-        scope: str | int | None = None,
+        scope: Scope | None = None,
         process_group: Any = None,
         exclude: str | Iterable[str] = (),
     ) -> Model:
@@ -48,7 +50,7 @@ class Api:
         """
         return convert(self._layer, model, scope=scope, process_group=process_group, exclude=exclude)
 
-    def allgather(self, tensor: Tensor, *, scope: str | int, name: str | None = None) -> Tensor:
+    def allgather(self, tensor: Tensor, *, scope: Scope, name: str | None = None) -> Tensor:
         """Every tensor of this rank's group, as [ranks, *tensor.shape] in rank order. It carries no gradient.
 
         All ranks of the group must give the same shape, dtype and `name`.

@@ -135,7 +135,7 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]
     return apply
 
 
-SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")  # from 2.8 on
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")  # from 2.10 on
 
 
 def can_replace_saved_tensors() -> bool:

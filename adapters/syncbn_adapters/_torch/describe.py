@@ -106,7 +106,7 @@ def _foreseen_ranks(state: LayerState) -> Ranks | None:
     scope = 1 if world.size == 1 else resolve_scope(scope if given is None else "global", settings)
     if isinstance(scope, int):
         first = world.rank - world.rank % scope
-        return tuple(range(first, first + scope))
+        return None if world.size % scope else tuple(range(first, first + scope))
     return None if scope == "node" else tuple(range(world.size)) if given is None else given.ranks
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from syncbn_core.collective import Runtime
+from syncbn_core.scope import Scope
 
 from .activation import Activation, check_activation
 from .circumstances import this_thread
@@ -34,8 +35,8 @@ class SyncBatchNorm(nn.BatchNorm2d):
     Args:
         process_group: the runtime's own handle of a group, instead of `scope`.
         bias: false for a weight without a bias.
-        scope: "node", "global", or a number of consecutive ranks (0 for all). By default it is "global" if
-            BYTEPS_SYNC_BN_GLOBAL is true, and "node" otherwise.
+        scope: "node", "global", or a number of consecutive ranks (0 for all). By default it is SYNCBN_SCOPE;
+            failing that "global" if BYTEPS_SYNC_BN_GLOBAL is true, and "node" otherwise.
         activation: "relu", "relu6", "leaky_relu", "silu", "hardswish" or "gelu", or torch's module for one of them, to
             apply in the same pass. Backward then keeps nothing for it.
         name: what the ranks compare to tell layers apart, and what errors call this one. `convert` fills it in.
@@ -56,7 +57,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
-        scope: str | int | None = None,
+        scope: Scope | None = None,
         activation: str | nn.Module | None = None,
         name: str | None = None,
     ) -> None:

@@ -35,7 +35,7 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
             f"fuse found no synchronised layer in this {type(model).__name__}; convert it first", stacklevel=2
         )
     elif recompute and not SHOWS_SAVED_TENSORS:
-        warnings.warn("fuse(recompute=True) saves no more memory on this torch; upgrade to 2.8 or later", stacklevel=2)
+        warnings.warn("fuse(recompute=True) saves no more memory on this torch; upgrade to 2.10 or later", stacklevel=2)
     places = collections.Counter(child for module in model.modules() for child in module._modules.values())
     classes, joined = {}, set()
     for module in model.modules():
