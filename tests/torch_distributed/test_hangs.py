@@ -67,7 +67,7 @@ def test_an_extra_forward_ends_at_the_time_limit(job):
 def test_a_rank_that_never_reaches_the_set_up(job):
     job.set(SYNCBN_TIMEOUT="0.5")
     if job.rank == 0:
-        with pytest.raises(SyncError, match="in the set-up of layer 'bn', which every rank must reach.*process_group="):
+        with pytest.raises(SyncError, match=r"set-up of layer 'bn', which every rank must reach.*process_group="):
             job.layer(name="bn")(torch.randn(2, 3))
 
 
