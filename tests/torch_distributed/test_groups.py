@@ -9,11 +9,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from syncbn_adapters._runtimes.torch_channel import Channel
+from syncbn_adapters._runtimes.torch_distributed import _MeshChannel
 from syncbn_adapters._sync import group as _group
 from syncbn_adapters._sync import segment, setup
 from syncbn_core import SyncError, message
+from syncbn_core.collective import Wait
 from syncbn_core.message import message_length
 from tests.rig.oracle import check_step, randomise, unequal_batches
 
@@ -56,8 +59,50 @@ def test_a_device_mesh(job):
         layer = job.layer(process_group=mesh[name])
         check_step(job, layer, unequal_batches(job), group)
         assert transport_of(layer) == transport
-    with pytest.raises(ValueError, match="2 dimensions"):
-        job.layer(process_group=mesh)
+    layer = job.layer(process_group=mesh)
+    assert layer.process_group is mesh
+    for twin in (layer, copy.deepcopy(layer), pickle.loads(job.share(pickle.dumps(layer))[0])):
+        check_step(job, twin, unequal_batches(job))
+    with runtime_gathers() as gather:
+        check_step(job, layer, unequal_batches(job))
+    assert gather.call_count == 2
+
+
+@pytest.mark.sweep("transport")
+def test_part_of_a_mesh_needs_no_new_group_and_no_other_rank(job):
+    whole = DeviceMesh("cpu", [[[3, 2], [0, 1]]], mesh_dim_names=("replicate", "shard", "tp"))
+    members = [0, 3] if job.rank in (0, 3) else [1, 2]
+    with mock.patch.object(dist, "new_group") as new_group:
+        layer = randomise(job.layer(process_group=whole["replicate", "shard"]))
+        stored = job.share(pickle.dumps(layer))[members[0]]
+        if job.rank in (0, 3):
+            for twin in (layer, copy.deepcopy(layer), pickle.loads(stored)):
+                check_step(job, twin, unequal_batches(job), members)
+    assert not new_group.called
+
+
+def test_a_rank_outside_a_mesh_is_refused_and_a_stored_mesh_is_found_by_its_groups(job):
+    mesh = DeviceMesh("cpu", [[2], [0], [1]])
+    if job.rank == 3:
+        with pytest.raises(ValueError, match="rank 3 is not in the process_group"):
+            job.layer(process_group=mesh)
+        return
+    layer = randomise(job.layer(process_group=mesh))
+    del layer._runtime.world().users_groups[layer._syncbn.request.given]  # as in a job that only loads the layer
+    check_step(job, layer, unequal_batches(job), [0, 1, 2])
+
+
+@pytest.mark.parametrize("grid", [[[0, 1], [2, 3]], [[3, 0], [1, 2]]])
+def test_gathering_along_each_dimension_gives_rows_in_rank_order(job, grid):
+    # With four ranks, a mesh that is wide in two dimensions is the whole job, and a layer would not take this way.
+    groups, cpu = DeviceMesh("cpu", grid).get_all_groups(), torch.device("cpu")
+    wait = Wait("the test", job.rank, job.everyone, 20)
+    channel = _MeshChannel([Channel(group, cpu) for group in reversed(groups)], job.rank, wait)
+    rows = torch.arange(12.0).reshape(4, 3) ** 2
+    assert channel.allgather(rows[job.rank].numpy(), wait).tolist() == rows.tolist()
+    assert channel.carries(rows, lambda: wait)
+    assert torch.equal(channel.allgather_on_device(rows[job.rank], wait), rows)
+    assert channel.allreduce(rows[job.rank].numpy(), wait).tolist() == rows.sum(0).tolist()
 
 
 def test_after_set_up_node_scope_uses_no_runtime_and_global_scope_does(job):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import json
 import os
 import socket
 import time
@@ -12,8 +13,10 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
+from syncbn_core.arrays import Array, namespace
 from syncbn_core.collective import Collective, Runtime, UsersGroup, Wait, World
 from syncbn_core.scope import Ranks
 
@@ -26,6 +29,7 @@ _GRACE = 30  # seconds by which a backend's own time limit follows ours, which e
 _LONGEST_LIMIT = 2_000_000  # seconds; some backends count milliseconds in 32 bits
 _EXIT_PAUSE = 0.1  # seconds
 _ARRIVALS = "syncbn/arrivals"
+_MESH = "mesh "  # with its nested list of ranks, the name of a DeviceMesh of several dimensions
 
 
 def backend_limit(timeout: float) -> timedelta:
@@ -42,6 +46,53 @@ def _when_destroyed(group: Any, action: Callable[[], None]) -> None:
     if not isinstance(table[group], _Members):
         table[group] = _Members(table[group])
     weakref.finalize(table[group], action).atexit = False  # type: ignore[misc]
+
+
+def _grid_of(given: UsersGroup) -> Array | None:
+    """The ranks as their mesh lays them out; None for a process group."""
+    if given.name is None or not given.name.startswith(_MESH):
+        return None
+    return np.array(json.loads(given.name.removeprefix(_MESH)))
+
+
+class _MeshChannel(Collective):
+    """All ranks of a mesh, reached along one dimension after another through the groups that the mesh has.
+
+    A new group would need the ranks outside it. `use_local_synchronization` is no way round: it hangs where the
+    members have made different numbers of groups, and where NCCL splits its communicator.
+    """
+
+    def __init__(self, lines: Sequence[Channel], rank: int, wait: Wait) -> None:
+        self._lines = lines
+        senders = self._gather(np.array([rank], np.float64), lambda line, part: line.allgather(part, wait))
+        order = np.argsort(senders[:, 0]).tolist()
+        self._order: list[int] | None = None if order == sorted(order) else order
+
+    def _gather(self, vector: Array, along: Callable[[Channel, Array], Array]) -> Array:
+        rows = vector
+        for line in self._lines:
+            rows = along(line, rows.reshape(-1))
+        return rows.reshape(-1, len(vector))
+
+    def allgather(self, vector: Array, wait: Wait) -> Array:
+        rows = self._gather(vector, lambda line, part: line.allgather(part, wait))
+        return rows if self._order is None else rows[self._order]
+
+    def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
+        return all(line.carries(tensor, wait) for line in self._lines)
+
+    def allgather_on_device(self, vector: Array, wait: Wait, room: Array | None = None) -> Array:
+        rows = self._gather(vector, lambda line, part: line.allgather_on_device(part, wait))
+        if self._order is None:
+            return rows
+        return namespace(rows).stack([rows[row] for row in self._order])  # an index list would be sent from the host
+
+    def allreduce(self, vector: Array, wait: Wait) -> Array | None:
+        for line in self._lines:
+            vector = line.allreduce(vector, wait)
+            if vector is None:
+                break
+        return vector
 
 
 class _World(World):
@@ -69,7 +120,15 @@ class _World(World):
 
     def connect(self, given: UsersGroup | None, device: Any, wait: Wait) -> Collective:
         if given is not None:
-            return self._connect_users(given, device)
+            grid = _grid_of(given)
+            if grid is None:
+                group = self._live(given)
+                return self._watched(Channel(group, device), [group])
+            if grid.size < self.size:
+                groups = self._groups_along(given, grid)
+                return self._watched(
+                    _MeshChannel([Channel(group, device) for group in groups], self.rank, wait), groups
+                )
         if self._everyone is None:
             self._await_everyone(wait)
             self._everyone = Channel(dist.new_group(timeout=backend_limit(wait.timeout)), device)
@@ -85,7 +144,23 @@ class _World(World):
             self._has_arrived = True
         wait.until(lambda: store.add(_ARRIVALS, 0) >= self.size)
 
-    def _connect_users(self, given: UsersGroup, device: Any) -> Collective:
+    def _groups_along(self, given: UsersGroup, grid: Array) -> list[Any]:
+        """This rank's group in each dimension of a mesh. The last comes first, as it is usually within a node."""
+        mesh, place = self.users_groups.get(given), np.argwhere(grid == self.rank)[0].tolist()
+        groups = []
+        for dimension in reversed(range(grid.ndim)):
+            line = grid[(*place[:dimension], slice(None), *place[dimension + 1 :])].tolist()
+            if len(line) > 1:
+                found = UsersGroup(tuple(sorted(line))) if mesh is None else self.admit(mesh.get_group(dimension))
+                groups.append(self._live(found))
+        return groups
+
+    def admit(self, group: Any) -> UsersGroup:
+        given = UsersGroup(tuple(dist.get_process_group_ranks(group)), str(process_groups().pg_names[group]))
+        self.users_groups[given] = group
+        return given
+
+    def _live(self, given: UsersGroup) -> Any:
         group = self.find(given)
         if group is None:
             raise ValueError(
@@ -97,11 +172,14 @@ class _World(World):
                 f"the layer's process group of ranks {list(given.ranks)} has been destroyed; "
                 "give it a new one with convert(model, process_group=...)"
             )
-        channel = Channel(group, device)
-        _when_destroyed(group, functools.partial(self._drop, channel))
+        return group
+
+    def _watched(self, channel: Collective, groups: Sequence[Any]) -> Collective:
+        for group in groups:
+            _when_destroyed(group, functools.partial(self._drop, channel))
         return channel
 
-    def _drop(self, channel: Channel) -> None:
+    def _drop(self, channel: Collective) -> None:
         for group in groups_of(self):
             if group.collective is channel:
                 group.close()
@@ -153,23 +231,25 @@ class TorchDistributed(Runtime):
         return self._world
 
     def describe(self, process_group: Any) -> UsersGroup:
-        if hasattr(process_group, "mesh"):  # a DeviceMesh
-            if process_group.ndim != 1:
-                raise ValueError(f"got a DeviceMesh of {process_group.ndim} dimensions; pass one, such as mesh['dp']")
-            process_group = process_group.get_group()
-        world = self.world()
-        if world is not None and process_group is dist.GroupMember.NON_GROUP_MEMBER:
+        world, is_mesh = self.world(), hasattr(process_group, "get_coordinate")
+        if world is not None and (
+            process_group.get_coordinate() is None if is_mesh else process_group is dist.GroupMember.NON_GROUP_MEMBER
+        ):
             raise ValueError(
                 f"rank {world.rank} is not in the process_group it was given; give each rank its own group"
             )
-        if world is None or not any(process_group is group for group in process_groups().pg_names):
+        groups = [process_group]
+        if is_mesh and world is not None:
+            groups = [process_group.get_group(dimension) for dimension in range(process_group.ndim)]
+        if world is None or not all(any(group is live for live in process_groups().pg_names) for group in groups):
             raise TypeError(
-                f"process_group={process_group!r} is not a live ProcessGroup or 1-D DeviceMesh; "
+                f"process_group={process_group!r} is not a live ProcessGroup or DeviceMesh; "
                 "pass the result of dist.new_group(), or use scope="
             )
-        given = UsersGroup(
-            tuple(dist.get_process_group_ranks(process_group)), str(process_groups().pg_names[process_group])
-        )
+        if len(groups) == 1:
+            return world.admit(groups[0])
+        grid = process_group.mesh
+        given = UsersGroup(tuple(sorted(grid.flatten().tolist())), f"{_MESH}{grid.tolist()}")
         world.users_groups[given] = process_group
         return given
 
