@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import NoReturn
 
 import torch
@@ -14,6 +15,13 @@ from syncbn_core.message import Identity
 from . import compat
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Without importing the class: whoever has made one has done so."""
+    if tensor is None or type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
+        return False
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def check_input(layer: Identity, x: Tensor, vectors: tuple[Tensor | None, ...], eps: float) -> None:
@@ -41,6 +49,11 @@ def check_input(layer: Identity, x: Tensor, vectors: tuple[Tensor | None, ...], 
     for vector in vectors:
         if vector is not None and (vector.device != device or vector.shape != (width,)):
             raise ValueError(_describe_misfit(layer, x, [vector for vector in vectors if vector is not None]))
+        if is_dtensor(vector) and not is_dtensor(x):
+            raise TypeError(
+                f"{layer} has DTensor parameters or buffers, but got a plain tensor; wrap it with "
+                "DTensor.from_local(), or under FSDP call the module that was sharded"
+            )
 
 
 def _describe_misfit(layer: Identity, x: Tensor, vectors: list[Tensor]) -> str:
@@ -88,6 +101,11 @@ def check_extras(layer: Identity, x: Tensor, mask: Tensor | None, residual: Tens
             raise TypeError(f"{layer} got a {type(value).__name__} for {argument}=; pass a tensor")
         if value.is_nested or value.is_quantized or value.layout != torch.strided:
             raise TypeError(f"{layer} got a sparse, nested or quantised {argument}=; pass a dense tensor")
+        if is_dtensor(value) != is_dtensor(x):
+            raise TypeError(
+                f"{layer} got a DTensor for only one of the input and {argument}=; "
+                "wrap the other with DTensor.from_local() or distribute_tensor()"
+            )
         if value.device != x.device:
             raise ValueError(f"{layer} got {argument}= on {value.device}; move it to {x.device}, with the input")
     if mask is not None:

@@ -11,6 +11,7 @@ from .activation import Activation, activate
 from .autograd import train_eagerly
 from .checks import check_extras, check_input
 from .compat import CAN_COMPILE, is_compiling
+from .dtensor import is_dtensor, run_on_local_tensors
 from .evaluate import evaluate
 from .records import Running
 from .state import LayerState
@@ -18,6 +19,7 @@ from .unsynced import switch
 
 _train_outside_graph = compat.outside_graphs(train_eagerly)
 _train = train_eagerly if CAN_COMPILE else _train_outside_graph
+_run_on_local_tensors = compat.outside_graphs(run_on_local_tensors)
 if CAN_COMPILE:
     from .compiled import train_in_graph
 
@@ -44,6 +46,9 @@ def sync_batch_norm(
         check_input(state.identity, x, vectors, eps)
         if mask is not None or residual is not None:
             check_extras(state.identity, x, mask, residual, activation is not None)
+    if is_dtensor(x):
+        arguments = state, x, weight, bias, running, training, eps, mask, residual, activation
+        return _run_on_local_tensors(sync_batch_norm, *arguments, tracing or _leaves_this_process(x, compiling))
     if not training and running is not None:
         if not compiling:
             state.seen.add(x.dim() if mask is None and residual is None else None)
