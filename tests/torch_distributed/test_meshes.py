@@ -109,7 +109,7 @@ def test_replicas_and_uneven_or_empty_shards_of_any_axis_but_the_channels(job):
     check(layer, square(), [R, S0], [batch_of(shape=(3, 3))])
 
 
-def test_ranks_of_a_mesh_in_any_order_and_shards_of_any_size(job):
+def test_shards_of_any_size_and_a_mesh_whose_ranks_do_not_ascend(job):
     mesh, sizes = DeviceMesh("cpu", [[2, 3], [0, 1]]), [1, 4]
     layer, batch = layer_of(job, process_group=mesh), batch_of()
     part = mesh.get_coordinate()[0]
@@ -123,6 +123,11 @@ def test_ranks_of_a_mesh_in_any_order_and_shards_of_any_size(job):
     assert_close(local.grad, x.grad.split(sizes)[part], EXACT)
     assert_close(layer.weight.grad, plain.weight.grad, EXACT)
     assert_close(layer.running_var, plain.running_var, EXACT)
+    before = snapshot(layer)
+    for placements, extras in [([R, S0], {}), ([S0, S2], {"residual": spread(batch.dy, mesh, [R, S2])})]:
+        with pytest.raises(ValueError, match="dimension 0 of its mesh, where the ranks do not ascend"):
+            layer(spread(batch.dy, mesh, placements), **extras)
+    assert_unchanged(layer, before)
 
 
 def test_a_group_wider_than_the_mesh_pools_each_logical_batch_once(job):
@@ -267,21 +272,13 @@ def test_under_the_compiler(job):
 def test_what_would_be_wrong_is_refused_before_a_buffer_moves(job):
     layer, batch, mesh = layer_of(job, name="bn"), batch_of(masked=True, residual=True), square()
     x, before = spread(batch.x, mesh, [S0, R]), snapshot(layer)
-    for placement, cause in [
-        (Shard(1), "divides the channels"),
-        (Partial(), "yet to be reduced"),
-        (_StridedShard(0, split_factor=2), "not a plain shard"),
+    for refused, cause in [
+        (spread(batch.x, line(), [Shard(1)]), "divides the channels"),
+        (DTensor.from_local(batch.x, mesh, [S0, Partial()]), "yet to be reduced"),
+        (DTensor.from_local(batch.x, mesh, [_StridedShard(0, split_factor=2), S0]), "not a plain shard"),
     ]:
         with pytest.raises(ValueError, match=rf"'bn'.*{cause}.*redistribute\(\) it"):
-            layer(
-                DTensor.from_local(
-                    batch.x[:, : 3 - 2 * (placement == Shard(1))].clone(),
-                    line(),
-                    [placement],
-                    shape=batch.x.shape,
-                    stride=batch.x.stride(),
-                )
-            )
+            layer(refused)
     with pytest.raises(TypeError, match="only one of the input and mask="):
         layer(x, mask=batch.mask)
     with pytest.raises(TypeError, match="only one of the input and residual="):

@@ -79,6 +79,7 @@ def run_on_local_tensors(
         sharing = _Sharing(whole)
     else:
         sharing = _share_within_group(state, x)
+    _check_order(state, x, sharing, mask, residual)
 
     # Replicas divide their shard as a DTensor of its own, which leaves the other mesh dimensions out of it.
     shard = _unwrap(x, sharing.placements)
@@ -215,4 +216,19 @@ def _check(state: LayerState, x: DTensor, extras: dict[str, Any], vectors: Seque
             raise ValueError(
                 f"{layer} has a parameter or buffer with placements {vector.placements} on {vector.device_mesh}; "
                 f"leave it a plain tensor, or replicate it on the input's mesh, {mesh}"
+            )
+
+
+def _check_order(state: LayerState, x: Any, sharing: _Sharing, mask: Any, residual: Any) -> None:
+    """torch cuts a tensor in the order of the mesh but gathers it in that of the ranks, and so would shuffle it."""
+    moved = set(sharing.split)
+    for tensor in (x, mask, residual):
+        if tensor is not None:
+            wanted = _without_channels(sharing.placements) if tensor is mask else sharing.placements
+            moved.update(dimension for dimension, held in enumerate(tensor.placements) if held != wanted[dimension])
+    for dimension in sorted(moved):
+        if (np.diff(x.device_mesh.mesh.numpy(), axis=dimension) < 0).any():
+            raise ValueError(
+                f"{state.identity} has to redistribute a DTensor along dimension {dimension} of its mesh, where the "
+                "ranks do not ascend and torch would mix up the shards; build the mesh with ascending ranks"
             )
