@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from syncbn_adapters._runtimes.mesh_channel import MeshChannel
 from syncbn_adapters._runtimes.torch_channel import Channel
-from syncbn_adapters._runtimes.torch_distributed import _MeshChannel
 from syncbn_adapters._sync import group as _group
 from syncbn_adapters._sync import segment, setup
 from syncbn_core import SyncError, message
@@ -97,7 +97,7 @@ def test_gathering_along_each_dimension_gives_rows_in_rank_order(job, grid):
     # With four ranks, a mesh that is wide in two dimensions is the whole job, and a layer would not take this way.
     groups, cpu = DeviceMesh("cpu", grid).get_all_groups(), torch.device("cpu")
     wait = Wait("the test", job.rank, job.everyone, 20)
-    channel = _MeshChannel([Channel(group, cpu) for group in reversed(groups)], job.rank, wait)
+    channel = MeshChannel([Channel(group, cpu) for group in reversed(groups)], job.rank, wait)
     rows = torch.arange(12.0).reshape(4, 3) ** 2
     assert channel.allgather(rows[job.rank].numpy(), wait).tolist() == rows.tolist()
     assert channel.carries(rows, lambda: wait)

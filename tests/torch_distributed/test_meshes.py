@@ -304,3 +304,16 @@ def test_what_would_be_wrong_is_refused_before_a_buffer_moves(job):
     with pytest.raises(ValueError, match="replicate it on the input's mesh"):
         distributed(x)
     assert distributed.num_batches_tracked.to_local() == 0
+
+
+@pytest.mark.layout("2")
+def test_absent_and_recalibrate_refuse_it_and_its_buffers_can_be_merged(job):
+    layer, x = distribute_module(layer_of(job), line(2)), spread(batch_of().x, line(2), [S0])
+    before = layer.running_mean.to_local().clone()
+    with pytest.raises(TypeError, match=r"DTensor under absent\(\)"), job.api.absent():
+        layer(x)
+    with pytest.raises(TypeError, match=r"DTensor under recalibrate\(\)"):
+        job.api.recalibrate(layer, [x])
+    layer.running_mean.to_local().add_(2 * job.rank)
+    job.api.merge_running_stats(layer)
+    assert_close(layer.running_mean.to_local(), before + 1, EXACT)

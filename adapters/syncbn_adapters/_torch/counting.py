@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .activation import Activation
-from .checks import check_extras, check_input
+from .checks import check_extras, check_input, is_dtensor
 from .circumstances import Absence, Circumstance
 from .compat import is_compiling
 from .functional import sync_batch_norm
@@ -59,8 +59,14 @@ def sync_batch_norm_in_circumstances(
         mask = maskings[-1].mask_for(state, x)
     observer = circumstances.observer if training else None
     moved = running if observer is None else None
+    is_absent = training and any(isinstance(block, Absence) for block in blocks)
+    if (is_absent or observer is not None) and is_dtensor(x):
+        raise TypeError(
+            f"{state.identity} got a DTensor under {'absent' if is_absent else 'recalibrate'}(), which goes by each "
+            "rank's own batch; pass its .to_local(). In training, mask= can leave values of a DTensor out."
+        )
     stand_in = None
-    if training and any(isinstance(block, Absence) for block in blocks):
+    if is_absent:
         # The rest of the model gets values of the usual size, from this rank's batch alone: zeros might be divided by.
         check_input(state.identity, x, (), eps)
         check_extras(state.identity, x, mask, residual, activation is not None)

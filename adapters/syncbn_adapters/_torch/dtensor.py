@@ -23,8 +23,6 @@ if TYPE_CHECKING:  # the import is slow, and old torch lacks it
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Placement
 
-__all__ = ["is_dtensor", "run_on_local_tensors"]
-
 
 class _Sharing(NamedTuple):
     """How the ranks of a mesh divide the work."""
@@ -97,7 +95,7 @@ def run_on_local_tensors(
         own_residual = own_part(_unwrap(residual, sharing.placements), parts)
     divided = [held.is_shard() or part.is_shard() for held, part in zip(sharing.placements, parts)]
     affine = [None if vector is None else _parameter(vector, mesh, divided) for vector in (weight, bias)]
-    own_running = running and Running._make((*map(_buffer, buffers), running.momentum))
+    own_running = running and Running._make((*map(local_buffer, buffers), running.momentum))
 
     with unsynced() if sharing.alone else contextlib.nullcontext():
         y = norm(state, own_x, *affine, own_running, training, eps, own_mask, own_residual, activation)
@@ -147,7 +145,7 @@ def _parameter(vector: Tensor, mesh: DeviceMesh, divided: Sequence[bool]) -> Ten
     return replica.redistribute(placements=whole).to_local(grad_placements=shares)
 
 
-def _buffer(buffer: Any) -> Any:
+def local_buffer(buffer: Any) -> Any:
     """Its own memory, for the step to move."""
     with torch.no_grad():
         return buffer.to_local() if is_dtensor(buffer) else buffer

@@ -9,9 +9,9 @@ from ..plain import _batch_norm as plain_batch_norm
 from . import compat
 from .activation import Activation, activate
 from .autograd import train_eagerly
-from .checks import check_extras, check_input
+from .checks import check_extras, check_input, is_dtensor
 from .compat import CAN_COMPILE, is_compiling
-from .dtensor import is_dtensor, run_on_local_tensors
+from .dtensor import run_on_local_tensors
 from .evaluate import evaluate
 from .records import Running
 from .state import LayerState

@@ -25,6 +25,7 @@ from .._sync.group import Group
 from .._sync.setup import Request, find_group, raise_late_fault
 from .advice import ADVICE
 from .convert.model import check_model
+from .dtensor import local_buffer
 from .layer import SyncBatchNorm
 from .layout import holds_its_values
 from .reducers.host import on_host
@@ -117,7 +118,7 @@ def merge_running_stats(runtime: Runtime, model: nn.Module, process_group: objec
     check_model(model, "merge_running_stats")
     _, given = describe_group(runtime, None, process_group)
     layers = [
-        (path, module, module.running_mean, module.running_var)
+        (path, module, local_buffer(module.running_mean), local_buffer(module.running_var))
         for path, module in model.named_modules()
         if isinstance(module, _BatchNorm) and module.running_mean is not None and module.running_var is not None
         if not nn.parameter.is_lazy(module.running_mean)
@@ -131,7 +132,7 @@ def merge_running_stats(runtime: Runtime, model: nn.Module, process_group: objec
         _warn_of_own_groups(model, group)
     updates: list[tuple[Tensor, Tensor]] = []
     for path, layer, mean, var in layers:
-        counter = layer.num_batches_tracked
+        counter = local_buffer(layer.num_batches_tracked)
         # A synchronised layer's name does not depend on whether this rank passed the model or its DDP wrapper.
         identity: Identity | None = getattr(getattr(layer, "_syncbn", None), "identity", None)
         envelope = group.single_envelope((identity and identity.name) or path, Direction.MERGE_RUNNING_STATS, len(mean))
