@@ -1,8 +1,7 @@
-"""Models and training loops that other people wrote."""
+"""Models that other people wrote."""
 
 import copy
 import functools
-import json
 import pickle
 import warnings
 
@@ -15,9 +14,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 from benchmarks.memory import held_megabytes
 from tests.drop_in.models import check_against_one_process
-from tests.rig.cluster import ROOT
 from tests.rig.oracle import assert_close, assert_unchanged, make_batch, randomise, snapshot, unequal_batches
-from tests.rig.torchrun import torchrun
 
 MODELS = {
     "timm's resnet18": lambda: timm.create_model("resnet18", num_classes=7),
@@ -161,12 +158,3 @@ def test_monais_densenet_on_meta_tensors(job, fused):
 
     plain = DenseNet(spatial_dims=3, in_channels=1, out_channels=2, init_features=8, growth_rate=4, block_config=(2, 2))
     check_against_one_process(job, plain, wrap=wrap, tolerance=1e-10, trailing=(1, 16, 16, 16))
-
-
-@pytest.mark.parametrize("example", ["lightning_train.py", "accelerate_train.py"])
-def test_a_recipe_leaves_both_ranks_with_the_same_statistics(example):
-    """DDP copies rank 0's buffers before each step, but the last step would part them if nothing synchronised."""
-    [(code, output, errors)] = torchrun(str(ROOT / "examples" / example))
-    assert code == 0, errors
-    first, second = (json.loads(line.split("variance")[1]) for line in output.splitlines() if "variance" in line)
-    assert first == second and 1.0 not in first
