@@ -51,6 +51,7 @@ def test_trainer(job, tmp_path):
             learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
             max_grad_norm=0,
+            average_tokens_across_devices=False,  # it would double a loss that is a mean already
         )
         dataset = [{"pixel_values": image, "labels": label} for image, label in zip(images, labels)]
         run_recipe("Hugging Face Trainer", model=model, args=args, dataset=dataset)
@@ -139,7 +140,9 @@ def test_padded_speech_does_not_depend_on_the_padding(job, checkpointing):
         model, batch = conformer(), speech([job.rank], padding)
         if checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
-        outputs = torch.cat(valid_outputs(model, batch, run_recipe("Padded speech", model=model, batch=batch)["output"]))
+        outputs = torch.cat(
+            valid_outputs(model, batch, run_recipe("Padded speech", model=model, batch=batch)["output"])
+        )
         assert_close(outputs, torch.cat(expected[2 * job.rank :][:2]), TOLERANCE, f"the output, padded by {padding}")
 
         outputs.sin().sum().backward()  # after the block has ended
