@@ -159,3 +159,18 @@ def test_padded_speech_depends_on_the_padding_without_masked(job):
     batches = [speech([job.rank], padding) for padding in (PADDINGS[0], PADDINGS[-1])]
     short, long = (torch.cat(valid_outputs(model, batch, model(**batch))) for batch in batches)
     assert (short - long).abs().max() > 0.1
+
+
+def test_with_the_convolutions_input_zeroed_even_no_padding_gives_the_same(job):
+    outputs = []
+    for padding in (0, 4, 200):
+        model, batch = conformer(), speech([job.rank], padding)
+
+        def zero_the_padding(convolution, inputs, model=model, batch=batch):
+            return inputs[0] * valid_frames(model, batch, inputs[0].shape[2])[:, None]
+
+        for layer in model.encoder.layers:
+            layer.conv_module.depthwise_conv.register_forward_pre_hook(zero_the_padding)
+        output = run_recipe("Padded speech", model=model, batch=batch)["output"]
+        outputs.append(torch.cat(valid_outputs(model, batch, output)))
+        assert_close(outputs[-1], outputs[0], TOLERANCE, f"the output, padded by {padding}")
