@@ -18,7 +18,7 @@ def two_layers(job, scope):
 
 @pytest.mark.parametrize("scope", ["global", "node"])
 def test_a_rank_that_sleeps_is_named(job, scope):
-    (model, x), sleeper = two_layers(job, scope), job.size - 1
+    (model, x), sleeper = two_layers(job, scope), 1
     model[1].register_forward_pre_hook(lambda *_: time.sleep(0.8 * (job.rank == sleeper)))
     job.share()
     with job.api.timings() as timed:
