@@ -66,10 +66,12 @@ class Circumstances:
         if not blocks and not self.may_matter:
             return blocks
         self.may_matter = True
-        entered, repeating = compat.enclosing_checkpoints()
+        in_backward = compat.current_backward() != compat.NO_BACKWARD
+        may_be_enclosed = not compat.is_forward_ad_enabled() or compat.saved_tensor_hooks(True) is not None
+        entered, repeating = compat.enclosing_checkpoints() if in_backward or may_be_enclosed else ([], None)
         if repeating is not None and (self in _records(repeating) or self._forwards.ran_in(repeating)):
             blocks = [*_records(repeating).get(self, ()), *(block for block in blocks if block.repeating is repeating)]
-        elif repeating is not None or compat.current_backward() != compat.NO_BACKWARD:
+        elif repeating is not None or in_backward:
             latest = [block for reference in self._latest if (block := reference()) is not None and block.is_open]
             if len(latest) < len(self._latest):
                 raise self._too_late("this checkpoint wrapper does not show which call it repeats")
