@@ -67,7 +67,7 @@ def chains_of(module: Any, cls: Any) -> list[Chain]:
     if "forward" in vars(module):
         return []
     chains: list[Chain] = [list(module)] if cls.forward is _run_in_sequence else []
-    for site in getattr(cls, "_sites", ()) if hasattr(cls, RUN_CHAIN) else ():
+    for site in cls._sites if hasattr(cls, RUN_CHAIN) else ():
         calls: list[Any] = [getattr(module, call, None) if isinstance(call, str) else call for call in site]
         chains.append(calls)
     return chains

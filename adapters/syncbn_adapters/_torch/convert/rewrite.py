@@ -38,6 +38,8 @@ def rewrite(method: FunctionType, roles: Mapping[str, str]) -> tuple[FunctionTyp
             if definition is None or _compile(tree, code) != code:
                 return method, []
             sites = _Joiner(method, definition, roles).run()
+            if not sites:
+                return method, []
             new_code = _compile(ast.fix_missing_locations(tree), code)
     except SyntaxError:
         return method, []
