@@ -6,7 +6,7 @@ RUNTIMES := horovod horovod-mpi byteps mpi xla mxnet jax timm clang
 # A GPU machine brings its own torch: `make test-gpu GPU_PYTHON=...` names the Python that has it.
 GPU_PYTHON ?= python3
 
-.PHONY: demo test lint test-runtimes $(RUNTIMES:%=test-%) test-install test-cuda-emulated test-gpu
+.PHONY: demo test lint test-runtimes $(RUNTIMES:%=test-%) test-install test-scale test-cuda-emulated test-gpu
 .PHONY: bench bench-docs soak sanitize clean
 .NOTPARALLEL:
 
@@ -28,6 +28,9 @@ $(RUNTIMES:%=test-%): test-%:
 
 test-install: $(VENV)/has-all
 	$(BIN)/pytest tests/install
+
+test-scale: $(VENV)/has-all
+	$(BIN)/pytest --driver tests.scale.driver tests/contract tests/scale
 
 test-cuda-emulated: $(VENV)/has-cuda
 	tests/cuda_emulated/run $(BIN)/python

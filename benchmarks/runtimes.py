@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -20,23 +21,38 @@ from .timing import Row, race
 from .work import Activations, resnet50_shapes, stack
 
 NAMES = {"horovod": "Horovod", "byteps": "BytePS"}
+_HOSTS = ("localhost", "127.0.0.1")  # Horovod takes them for two nodes, and starts both without ssh
 _ROOT = Path(__file__).parents[1]
 _RIG = _ROOT / "tests/runtimes"
 
 
 def run(runtime: str, rounds: int, seconds: float) -> list[Row]:
-    built = subprocess.run([_RIG / "install", runtime], check=True, stdout=subprocess.PIPE, text=True)
-    programs = Path(built.stdout.splitlines()[-1]) / "bin"
+    return launch(runtime, [2], __name__, runtime, str(rounds), str(seconds))
+
+
+def launch(runtime: str, node_sizes: Sequence[int], module: str, *arguments: str) -> list[Row]:
+    """Run the module on loopback alone: as every rank, or once if it is to start torch.distributed's ranks itself.
+
+    Its last argument is the file for its rows.
+    """
+    programs = Path(sys.executable).parent
+    if runtime in NAMES:
+        built = subprocess.run([_RIG / "install", runtime], check=True, stdout=subprocess.PIPE, text=True)
+        programs = Path(built.stdout.splitlines()[-1]) / "bin"
+    slots = ",".join(f"{host}:{size}" for host, size in zip(_HOSTS, node_sizes))
+    horovodrun = ["horovodrun", "--gloo", "--disable-cache", "-np", str(sum(node_sizes)), "-H", slots]
     launcher = {
-        "horovod": [str(_RIG / "isolate"), "horovodrun", "--gloo", "--disable-cache", "-np", "2", "-H", "localhost:2"],
-        "byteps": [str(_RIG / "byteps/cluster"), "2"],
+        "torch_distributed": [str(_RIG / "isolate")],
+        "horovod": [str(_RIG / "isolate"), *horovodrun],
+        "byteps": [str(_RIG / "byteps/cluster"), " ".join(map(str, node_sizes))],
     }[runtime]
     with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder) / "row.json"
-        environment = {**os.environ, "PATH": f"{programs}:{os.environ['PATH']}", "TIME_LIMIT": "900"}
-        command = [*launcher, "python", "-m", __name__, runtime, str(rounds), str(seconds), str(output)]
+        output = Path(folder) / "rows.json"
+        environment = {**os.environ, "PATH": f"{programs}:{os.environ['PATH']}", "TIME_LIMIT": "1800"}
+        command = [*launcher, "python", "-m", module, *arguments, str(output)]
         subprocess.run(command, check=True, cwd=_ROOT, env=environment, stdout=subprocess.DEVNULL)
-        return [json.loads(output.read_text())]
+        rows: list[Row] = json.loads(output.read_text())
+    return rows
 
 
 def _rank(runtime: str, rounds: str, seconds: str, output: str) -> None:
@@ -61,7 +77,7 @@ def _rank(runtime: str, rounds: str, seconds: str, output: str) -> None:
     gather = functools.partial(adapter.allgather, scope="global")
     row = race(f"ResNet-50's 53 layers under {NAMES[runtime]}", contenders, int(rounds), gather, float(seconds))
     if library.rank() == 0:
-        Path(output).write_text(json.dumps(row))
+        Path(output).write_text(json.dumps([row]))
     gather(torch.zeros(1))  # so that no rank shuts the runtime down under another
     library.shutdown()
 

@@ -1,28 +1,24 @@
-"""How cost grows with the tensor and with the job: `python -m benchmarks.scale {linear,huge,traffic,nodes}`."""
+"""How cost grows with the tensor and with the job: `python -m benchmarks.scale STUDY`."""
 
 from __future__ import annotations
 
 import argparse
 import functools
-import json
-import os
+import itertools
 import resource
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
-from syncbn_adapters._sync.group import ALLREDUCE_ABOVE
+from syncbn_adapters._sync.group import is_large
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core.message import message_length
-from syncbn_core.scope import Scope
 
-from .launch import hardware, on_ranks, pin
-from .timing import Row, race, table
+from . import link
+from .figures import markdown, milliseconds, ratio
+from .launch import hardware, on_ranks
+from .runtimes import NAMES
+from .timing import Row, race
 from .work import Activations, resnet50_shapes, stack
 
 _RANKS_PER_NODE = 8
@@ -86,78 +82,48 @@ def _errors_by_pieces(
 
 
 def traffic() -> None:
-    """Calculated, not measured: what one rank receives in a ResNet-50 step, with 8 ranks a node."""
-    widths = [shape[1] for shape in resnet50_shapes()]
-    message_bytes, sums_bytes = 8 * sum(map(message_length, widths)), 8 * 2 * sum(widths)
-    print("| Ranks | Scope | Group | Collectives | MB received by a rank | Crosses nodes |\n|---|---|---|---|---|---|")
-    for world in (8, 64, 1024):
-        for scope, size in (("node", _RANKS_PER_NODE), ("32", 32), ("global", world)):
-            if size <= world:
-                gather = (size - 1) * message_bytes
-                backward = gather if size <= ALLREDUCE_ABOVE else 2 * (size - 1) / size * sums_bytes  # a ring
-                crosses = "yes" if size > _RANKS_PER_NODE else "no"
-                print(
-                    f"| {world} | {scope} | {size} | {2 * len(widths)} | {(gather + backward) / 1e6:.1f} | {crosses} |"
-                )
+    """Calculated, not measured: what torch.distributed delivers in a ResNet-50 step, with 8 ranks a node."""
+    step_bytes = 2 * 8 * sum(message_length(shape[1]) for shape in resnet50_shapes())
 
+    def received(senders: int, may_sum: bool = True) -> str:
+        is_summed = may_sum and is_large(range(senders))
+        messages = 2 * (senders - 1) / senders if is_summed else senders - 1  # a ring
+        return f"{messages * step_bytes / 1e6:.1f}{' (allreduce)' * is_summed}"
 
-# Runs in a network namespace of its own, which is node 0, and makes a second one for node 1.
-_TWO_NODES = """
-set -e
-unshare --net sleep infinity & other=$!
-while [ "$(readlink /proc/$other/ns/net)" = "$(readlink /proc/$$/ns/net)" ]; do sleep 0.05; done
-there="nsenter --target $other --net"
-ip link add link0 type veth peer name link0 netns $other
-ip address add 192.0.2.1/24 dev link0 && ip link set link0 up
-$there sh -c 'ip link set lo up && ip address add 192.0.2.2/24 dev link0 && ip link set link0 up'
-export GLOO_SOCKET_IFNAME=link0 WORLD_SIZE=4
-RANK=1 GROUP_RANK=0 "$@" &
-RANK=2 GROUP_RANK=1 $there "$@" &
-RANK=3 GROUP_RANK=1 $there "$@" &
-RANK=0 GROUP_RANK=0 "$@"
-"""
+    lines = [
+        [str(size), received(size, may_sum=False), received(size // _RANKS_PER_NODE), received(size)]
+        for size in (16, 32, 64, 256, 1024)
+    ]
+    print(markdown(["Ranks", "Plain allgather, MB a rank", "Host, MB a node", "Device, MB a rank"], lines))
 
 
 def nodes() -> None:
-    """Node scope against global scope on 2 + 2 ranks, in two network namespaces joined by a veth pair."""
-    with tempfile.TemporaryDirectory() as folder:
-        rank = [sys.executable, "-c", f"from benchmarks.scale import _node_rank; _node_rank({folder!r})"]
-        subprocess.run(
-            [Path(__file__).parents[1] / "tests/runtimes/isolate", "sh", "-c", _TWO_NODES, "sh", *rank], check=True
-        )
-        row = json.loads(Path(folder, "row.json").read_text())
-    print(table([row]), f"\n\nBytes over the link in one step: {row['link_bytes']}")
+    """ResNet-50's 53 layers on two nodes over a slow link, for each runtime: global scope in one level and in two."""
+    lines = []
+    for runtime, size, megabits in itertools.product(("torch_distributed", *NAMES), (4, 2), (100, 1000)):
+        (row,) = link.run("levels", runtime, [size, size], megabits)
+        levels = (link.ONE_LEVEL, link.TWO_LEVELS)
+        times = [*(milliseconds(row, name) for name in levels), f"{ratio(row, link.TWO_LEVELS):.2f}"]
+        sent = [f"{row['link_bytes'][name] / 1e6:.1f}" for name in levels]
+        place = [NAMES.get(runtime, "Gloo"), f"{size} + {size}", str(megabits)]
+        lines.append([*place, *times, *sent, f"{row['results'][link.NODE_SCOPE]['median_ms']:.0f}"])
+    figures = ["One level, ms", "Two levels, ms", "Ratio", "One level, MB", "Two levels, MB", "Node scope, ms"]
+    print(markdown(["Runtime", "Ranks", "Mbit/s", *figures], lines))
 
 
-def _link_bytes() -> int:
-    (line,) = (line for line in Path("/proc/self/net/dev").read_text().splitlines() if "link0:" in line)
-    counters = line.split(":")[1].split()
-    return int(counters[0]) + int(counters[8])
-
-
-def _node_rank(folder: str) -> None:
-    rank = int(os.environ["RANK"])
-    pin(rank)
-    dist.init_process_group("gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=4)
-    data = Activations(resnet50_shapes())
-    scopes: tuple[Scope, ...] = ("node", "global")
-    runs = {str(scope): stack(data, functools.partial(SyncBatchNorm, scope=scope)) for scope in scopes}
-    row = race("ResNet-50's 53 layers on 2 + 2 ranks", runs, 15)
-    row["link_bytes"] = {}
-    for scope, run in runs.items():
-        dist.barrier()
-        before = _link_bytes()
-        for _ in range(10):
-            run()
-        row["link_bytes"][scope] = (_link_bytes() - before) // 10
-    if rank == 0:
-        Path(folder, "row.json").write_text(json.dumps(row))
-    dist.barrier()
-    dist.destroy_process_group()
+def threshold() -> None:
+    """One layer on nodes of one Gloo rank over a slow link: the allreduce's time over the allgather's, and bytes."""
+    lines = []
+    for size in (8, 16, 32, 48, 66):
+        rows = link.run("threshold", "torch_distributed", [1] * size, megabits=1000)
+        sent = (f"{count / size / 2 / (16 * link.WIDTHS[-1]):.1f}" for count in rows[-1]["link_bytes"].values())
+        lines.append([str(size), *(f"{ratio(row, 'allreduce'):.2f}" for row in rows), *sent])
+    times = [f"{width:,} channels" for width in link.WIDTHS]
+    print(markdown(["Nodes", *times, "Allgather's messages a node", "Allreduce's"], lines))
 
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (linear, huge, traffic, nodes)}
+    studies = {study.__name__: study for study in (linear, huge, traffic, nodes, threshold)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     chosen = studies[parser.parse_args().study]

@@ -28,10 +28,18 @@ def over_gloo(tensor: Tensor) -> Tensor:
     return torch.stack(parts)
 
 
-def race(work: str, contenders: Mapping[str, Run], rounds: int, gather: Gather = over_gloo, seconds: float = 0) -> Row:
+def race(
+    work: str,
+    contenders: Mapping[str, Run],
+    rounds: int,
+    gather: Gather = over_gloo,
+    seconds: float = 0,
+    settling_runs: int = 0,
+) -> Row:
     """Each round runs every contender once, so that drift hits all alike. Rounds are added to fill `seconds`.
 
     The order changes from round to round, the same on all ranks, since each run leaves heap and cache to the next.
+    Where a contender leaves more than that, `settling_runs` come before each timed one.
     """
     for _ in range(_WARM_UP_ROUNDS):
         for run in contenders.values():
@@ -40,6 +48,8 @@ def race(work: str, contenders: Mapping[str, Run], rounds: int, gather: Gather =
     order, done = random.Random(0), 0
     while done < rounds or sum(map(sum, times.values())) < seconds:
         for name in order.sample(list(contenders), len(contenders)):
+            for _ in range(settling_runs):
+                contenders[name]()
             times[name].append(_time(contenders[name], gather))
         done += 1
     results = {}

@@ -9,6 +9,7 @@ from __future__ import annotations
 from . import message
 from .backward import GradientSums, gradient_factors, reduce_gradient_sums
 from .moments import Moments, blend_running_stats, cumulative_momentum, inverse_std, is_usable, merge_moments
+from .summed import as_addends, from_total
 from .trace import Trace
 
 _ROWS = """
@@ -25,6 +26,11 @@ def c_source() -> str:
         f"#define {name} {getattr(message, name)}" for name in ("CHECKED_WORDS", "HEADER_WORDS", "COUNT", "VECTORS")
     ]
     return "\n".join([*layout, _ROWS, _merge(), _inverse_std(), _is_usable(), _momentum(), _blend(), _factors()])
+
+
+def c_source_for_allreduce() -> str:
+    """It follows `c_source`."""
+    return "\n".join([_as_addends(), _from_total()])
 
 
 def _moments(trace: Trace) -> Moments:
@@ -66,3 +72,17 @@ def _factors() -> str:
     factors = gradient_factors(sums, trace.value("count"), trace.value("invstd"), None)
     parameters = "Rows rows, long long c, double count, double invstd"
     return trace.procedure("gradient_factors", parameters, mean_dy=factors.mean_dy, slope=factors.slope)
+
+
+def _as_addends() -> str:
+    trace = Trace()
+    _, first, second = as_addends(_moments(trace))
+    return trace.procedure("as_addends", _MOMENTS, first=first, second=second)
+
+
+def _from_total() -> str:
+    trace = Trace()
+    total = Moments(*map(trace.value, ("total[COUNT]", "total[VECTORS + c]", "total[VECTORS + width + c]")))
+    merged = from_total(total, trace.value("addends"))
+    parameters = "const double *total, long long width, long long c, double addends"
+    return trace.procedure("from_total", parameters, **merged._asdict())

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .arrays import Array
 from .errors import PLAIN_ADVICE, Advice, SyncError, list_ranks
 from .scope import Ranks
@@ -19,7 +21,10 @@ REPORT_EVERY = 60.0  # seconds of waiting between log lines
 
 
 class UnequalSizes(SyncError):
-    """From a transport that can tell: the members sent different numbers of bytes. It stays usable."""
+    """From a transport that can tell: the members sent different numbers of bytes. It stays usable.
+
+    An allreduce cannot tell who sent what, and leaves both lists empty.
+    """
 
     def __init__(self, sizes: list[int], heads: list[bytes]) -> None:
         super().__init__(sizes, heads)
@@ -41,7 +46,7 @@ class UsersGroup(NamedTuple):
 class Wait:
     """The clock of one collective. A transport calls `check` about ten times a second while it is blocked."""
 
-    __slots__ = ("_advice", "_lost_error", "_next_report", "_rank", "_ranks", "_start", "call", "timeout")
+    __slots__ = ("_lost_error", "_next_report", "_start", "advice", "ask_around", "call", "rank", "ranks", "timeout")
 
     def __init__(
         self,
@@ -52,23 +57,28 @@ class Wait:
         lost_error: type[SyncError] = SyncError,
         advice: Advice = PLAIN_ADVICE,
     ) -> None:
-        self._advice = advice
+        self.advice = advice
         self.call = call
         self._lost_error = lost_error
-        self._rank = rank
-        self._ranks = ranks
+        self.rank = rank
+        self.ranks = ranks
         self.timeout = timeout
         self._start = time.monotonic()
         self._next_report = REPORT_EVERY
+        # Given the seconds waited and those at which a report is due, it may know who is missing, or raise.
+        self.ask_around: Callable[[float, float], Sequence[int]] | None = None
 
     def check(self, missing: Sequence[int] = ()) -> None:
         """Log a long wait and end an overlong one. `missing` indexes the group, if the transport knows who is late."""
         waited = time.monotonic() - self._start
-        if waited < self._next_report and waited < self.timeout:
+        due = min(self._next_report, self.timeout)
+        heard_of = () if self.ask_around is None else self.ask_around(waited, due)
+        if waited < due:
             return
-        late = self._name(missing) if missing else f"its group ({list_ranks(self._ranks)})"
-        report = f"rank {self._rank} has waited {waited:.0f} s for {late} in {self.call}."
-        cause = self._advice.with_order(self._advice.other_steps)
+        missing = missing or heard_of
+        late = self._name(missing) if missing else f"its group ({list_ranks(self.ranks)})"
+        report = f"rank {self.rank} has waited {waited:.0f} s for {late} in {self.call}."
+        cause = self.advice.with_order(self.advice.other_steps)
         if waited >= self.timeout:
             raise SyncError(f"{report} {cause} If a peer is only slow, raise SYNCBN_TIMEOUT (now {self.timeout:g}).")
         self._next_report = waited + REPORT_EVERY
@@ -83,21 +93,33 @@ class Wait:
     def lost(self, members: Sequence[int]) -> SyncError:
         """The error for members of the group that will never arrive."""
         return self._lost_error(
-            f"{self._name(members)} died, exited or gave up while rank {self._rank} waited in {self.call}. "
+            f"{self._name(members)} died, exited or gave up while rank {self.rank} waited in {self.call}. "
             "The first error there is the cause; if there is none, the ranks ran different numbers of batches. "
-            f"{self._advice.other_steps}".rstrip()
+            f"{self.advice.other_steps}".rstrip()
         )
 
+    def ended_by(self, failure: str) -> SyncError:
+        """The error for another rank's failure."""
+        return self._lost_error(f"rank {self.rank} cannot finish {self.call}, as a peer has failed: {failure}")
+
     def _name(self, members: Sequence[int]) -> str:
-        return list_ranks(self._ranks[member] for member in members)
+        return list_ranks(self.ranks[member] for member in members)
 
 
 class Collective(ABC):
     """A runtime's channel among some ranks. Vectors are 1-D and contiguous, and rows come back in rank order."""
 
+    detours_over_device = False  # true once it has had to send a host vector by way of an accelerator
+
     @abstractmethod
     def allgather(self, vector: Array, wait: Wait) -> Array:
         """NumPy float32, float64 or uint8 in; a fresh NumPy array of [ranks, len(vector)] out."""
+
+    def allgather_parts(self, part: Array, lengths: Sequence[int], wait: Wait) -> Sequence[Array]:
+        """Every rank's uint8 `part`, where all know their `lengths`. Here they are padded to the longest."""
+        padded = np.zeros(max(lengths), np.uint8)
+        padded[: len(part)] = part
+        return [row[:length] for row, length in zip(self.allgather(padded, wait), lengths)]
 
     def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
         """Whether tensors on this accelerator can be gathered there. If not, they are staged through the host.
@@ -113,9 +135,27 @@ class Collective(ABC):
         """
         raise NotImplementedError
 
-    def allreduce(self, vector: Array, wait: Wait) -> Array | None:
-        """The sum over the ranks of whatever it can gather; None, on every rank, if the runtime has no allreduce."""
-        return None
+    def can_sum(self, like: Array, wait: Callable[[], Wait]) -> bool:
+        """Whether it has a float64 allreduce for NumPy vectors, or for tensors on this accelerator.
+
+        Every rank asks at the same point, so the first answer may take a collective.
+        """
+        return False
+
+    def allreduce(self, vector: Array, wait: Wait) -> Array:
+        """The sum of what it `can_sum`, with the same bits on all ranks. It may overwrite `vector`."""
+        raise NotImplementedError
+
+
+class Noticeboard(ABC):
+    """Short texts that any rank of a job can post and read, whatever the others are doing. No usual step does."""
+
+    @abstractmethod
+    def post(self, topic: str, line: str) -> None: ...
+
+    @abstractmethod
+    def read(self, topic: str) -> list[str]:
+        """The lines so far, oldest first. A board that cannot be reached has none."""
 
 
 class Directory:
@@ -134,7 +174,9 @@ class World(ABC):
 
     carries_device_tensors = False  # whether `allgather_on_device` is worth a runtime group beside shared memory
     uses_shared_memory = True  # false where no step sends a host vector, so that it would only lengthen the set-up
+    splits_freely = False  # whether syncbn may `split` for the sake of speed alone
     spans_job = False  # true where a compiler spreads this one rank over all processes that a launcher started
+    noticeboard: Noticeboard | None = None
     lost_error = SyncError  # for a peer that left shared memory; an elastic runtime may recover from its own type
 
     def __init__(self, rank: int, size: int) -> None:

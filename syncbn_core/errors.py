@@ -37,3 +37,13 @@ def list_ranks(ranks: Iterable[int]) -> str:
     if len(ranks) > _MOST_RANKS_LISTED:
         listed += f" and {len(ranks) - _MOST_RANKS_LISTED} more"
     return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
+
+
+def add_context(error: Exception, context: str) -> None:
+    """Extend the message in place: callers, such as Horovod's elastic loop, depend on the error's type."""
+    if len(error.args) == 1 and isinstance(error.args[0], (str, Exception)):
+        error.args = (f"{context}: {error.args[0]}",)
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{context}: {error.strerror}"
+    else:
+        error.args = (*error.args, context)

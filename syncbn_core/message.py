@@ -50,6 +50,11 @@ class Direction(enum.IntEnum):
     ALLGATHER = 7
 
 
+# Of these only the group's moments or sums are wanted, and no rank's own, so they may be pooled on their way.
+WITH_MOMENTS = frozenset({Direction.FORWARD, Direction.RECOMPUTED_FORWARD})
+POOLED = WITH_MOMENTS | {Direction.BACKWARD, Direction.BACKWARD_WITH_CREATE_GRAPH, Direction.SECOND_BACKWARD}
+
+
 class Identity:
     """One layer, as its peers know it: by `name`, or failing that by `origin`, the line that built it."""
 

@@ -28,7 +28,8 @@ def test_the_demo(tmp_path):
     assert accuracy["global"] >= 0.88 and accuracy["global"] >= accuracy["unsynced"] + 0.10
     assert accuracy["node"] > accuracy["unsynced"]
     assert set(report["kernels"].values()) == {"native"}
-    assert report["transport"] == {"unsynced": "none", "node": "shared memory", "global": "torch_distributed"}
+    two_levels = "shared memory + torch_distributed"
+    assert report["transport"] == {"unsynced": "none", "node": "shared memory", "global": two_levels}
     assert (tmp_path / report["plot"]).read_bytes().startswith(b"\x89PNG")
 
 

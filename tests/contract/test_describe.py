@@ -23,7 +23,8 @@ def test_groups_before_and_after_the_first_step(job):
         layers = job.api.describe(model).layers
         assert [layer.ranks for layer in layers] == groups
         assert [layer.reason for layer in layers] == [None, None, None, "its group has no other rank"]
-        assert layers[0].transport == job.api.SyncBatchNorm._runtime.name
+        assert layers[0].transport.removeprefix("shared memory + ") == job.api.SyncBatchNorm._runtime.name
+        assert layers[0].transport.startswith("shared memory + ") or job.device.type != "cpu"
         assert layers[1].transport == "shared memory" or job.device.type != "cpu"
         assert layers[0].kernels in ("native", "aten", "portable")
 

@@ -93,12 +93,14 @@ def test_debug_names_the_layers(job):
         job.api.allgather(torch.ones(1 + bool(job.rank), device=job.device), scope="global")
 
 
-def test_a_large_group_sums_with_an_allreduce_if_the_backend_has_one(job):
-    job.set(SYNCBN_TIMEOUT="800")  # new settings, so that the set-up finds this process group
+def test_a_large_group_without_float64_keeps_the_allgather_and_its_check(job):
     layer = randomise(job.layer(process_group=dist.new_group(backend="withallreduce")))
-    with mock.patch.object(_group, "ALLREDUCE_ABOVE", 1), job.traffic() as sent:
+    with mock.patch.object(_group, "ALLREDUCE_ABOVE", 1):
         check_step(job, layer, unequal_batches(job))
-    assert sent[1:] == [2 * layer.num_features]
+        assert job.api.describe(layer).layers[0].transport == "torch_distributed"
+        inputs = [batch(job), batch(job)]
+        y, x = [(layer(x), x) for x in inputs][job.rank == 0]
+        assert exact(torch.autograd.grad(y, x, torch.ones_like(y))[0]).isnan().all()
 
 
 def test_check_says_that_the_tensors_travel_on_the_device(job):

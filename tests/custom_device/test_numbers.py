@@ -64,6 +64,7 @@ def test_the_users_own_process_group(job):
 
 
 def test_a_large_group_with_or_without_an_allreduce(job):
+    job.set(SYNCBN_TIMEOUT="801")  # new settings, so that there is a set-up
     with mock.patch.object(_group, "ALLREDUCE_ABOVE", 1):
         check_step(job, randomise(job.layer()), unequal_batches(job))
 

@@ -3,5 +3,5 @@
 from tests.rig.torch_driver import ADAPTER, distribute, launch, nodes, start  # noqa: F401
 
 DEVICE = "cuda"
-LAYOUTS = ["2"]
+LAYOUTS = ["2", "2 summed"]
 SWEEPS = {"kernels": ("SYNCBN_KERNELS", ["aten", "portable"]), "transport": ("SYNCBN_TRANSPORT", ["auto"])}

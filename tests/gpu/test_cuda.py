@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import logging
 import queue
+import re
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from benchmarks.nccl_of_one import layer_over_nccl
-from syncbn_adapters._sync import group as _group
 from syncbn_adapters._torch import plan
 from syncbn_adapters._torch.cuda import nvrtc
 from syncbn_adapters._torch.cuda.moments import MomentsKernel
@@ -77,11 +78,38 @@ def test_without_nvrtc(job):
         check_step(job, randomise(job.layer()), unequal_batches(job))
 
 
+@pytest.mark.layout("2 summed")
 @pytest.mark.sweep("kernels")
-def test_a_large_group_reduces_in_backward(job):
-    with mock.patch.object(_group, "ALLREDUCE_ABOVE", 1), job.traffic() as sent:
-        check_step(job, randomise(job.layer()), unequal_batches(job))
-    assert sent[1] == 6
+@pytest.mark.parametrize(
+    ("dtype", "allreduces"), [(torch.float32, 2), (torch.bfloat16, 2), (torch.float64, 0)], ids=str
+)
+def test_a_large_group_adds_up_unless_its_input_is_float64(job, dtype, allreduces):
+    layer = randomise(job.layer(dtype=dtype))
+    check_step(job, layer, unequal_batches(job, dtype=dtype))
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce, job.traffic() as sent:
+        check_step(job, layer, unequal_batches(job, dtype=dtype, masked=True))
+    assert len(sent) == 2 and all_reduce.call_count == allreduces
+    assert job.api.describe(layer).layers[0].transport.endswith("(allreduce)") or not allreduces
+
+
+@pytest.mark.layout("2 summed")
+@pytest.mark.sweep("kernels")
+@pytest.mark.parametrize("has_store", [True, False])
+def test_backward_passes_of_different_layers_in_a_sum_give_nan_then_an_error(job, has_store):
+    layers = [job.layer(name=name) for name in ("head", "neck")]
+    x = make_batch(job.rank, (2, 3)).x.cuda().requires_grad_()
+    world = layers[0]._runtime.world()
+    with (
+        mock.patch.object(world, "directory", collective.Directory()),  # the fault ends its group
+        mock.patch.object(world, "noticeboard", world.noticeboard if has_store else None),
+        logged() as messages,
+    ):
+        y = [layer(x) for layer in layers][job.rank]
+        assert torch.autograd.grad(y, x, torch.ones_like(y))[0].isnan().all()
+        expected = "'head' (backward) on rank 0 met layer 'neck' (backward)" if has_store else "met another layer"
+        assert expected in messages.get(timeout=30)
+        with pytest.raises(SyncError, match=re.escape(expected)):
+            layers[0](x)
 
 
 def test_a_side_stream(job):
@@ -141,6 +169,7 @@ def test_a_cuda_graph_replays_a_step_with_its_collectives(job):
         del graph  # NCCL will not shut down while a graph holds its work
 
 
+@pytest.mark.layout("2", "2 summed")
 @pytest.mark.disposable
 @pytest.mark.sweep("kernels")
 def test_ranks_out_of_step_get_nan_then_an_error(job):

@@ -8,7 +8,7 @@ LAYOUTS = ["2", "2+2"]  # ranks on each node
 
 def nodes(layout):
     """The node of each rank."""
-    return [node for node, size in enumerate(layout.split("+")) for _ in range(int(size))]
+    return [node for node, size in enumerate(layout.split()[0].split("+")) for _ in range(int(size))]
 
 
 def launch(layout, worker):

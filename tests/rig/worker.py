@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 
+from syncbn_adapters._sync import group as _group
 from syncbn_adapters._sync.group import Group
 from tests.rig.cluster import TEST_LIMIT
 
@@ -29,6 +30,7 @@ class Job:
         self.device = torch.device(getattr(driver, "DEVICE", "cpu"))
         self.rank = rank
         self.nodes = driver.nodes(layout)  # each rank's node, as the launcher was told to place it
+        self.sums = "summed" in layout  # then every group counts as large
         self.size = len(self.nodes)
         self.everyone = list(range(self.size))
         self.my_node = [other for other in self.everyone if self.nodes[other] == self.nodes[rank]]
@@ -72,6 +74,8 @@ class Job:
 def main(driver_name, layout, folder):
     driver = importlib.import_module(driver_name)
     torch.set_num_threads(1)
+    if "summed" in layout:
+        _group.ALLREDUCE_ABOVE = 1
     rank = driver.start(Path(folder))
     channel = socket.socket(socket.AF_UNIX)
     channel.connect(os.path.join(folder, "socket"))

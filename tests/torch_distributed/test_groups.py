@@ -14,11 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from syncbn_adapters._runtimes.mesh_channel import MeshChannel
 from syncbn_adapters._runtimes.torch_channel import Channel
 from syncbn_adapters._sync import group as _group
-from syncbn_adapters._sync import segment, setup
+from syncbn_adapters._sync import segment, wiring
 from syncbn_core import SyncError, message
 from syncbn_core.collective import Wait
-from syncbn_core.message import message_length
-from tests.rig.oracle import check_step, randomise, unequal_batches
+from tests.rig.oracle import AT_LARGE_MEAN, check_step, randomise, unequal_batches
 
 pytestmark = pytest.mark.layout("2+2")
 
@@ -102,11 +101,12 @@ def test_gathering_along_each_dimension_gives_rows_in_rank_order(job, grid):
     assert channel.allgather(rows[job.rank].numpy(), wait).tolist() == rows.tolist()
     assert channel.carries(rows, lambda: wait)
     assert torch.equal(channel.allgather_on_device(rows[job.rank], wait), rows)
-    assert channel.allreduce(rows[job.rank].numpy(), wait).tolist() == rows.sum(0).tolist()
+    assert channel.can_sum(rows.numpy(), lambda: wait)
+    assert channel.allreduce(rows[job.rank].double().numpy(), wait).tolist() == rows.sum(0).tolist()
 
 
-def test_after_set_up_node_scope_uses_no_runtime_and_global_scope_does(job):
-    for scope, group, expected in [("node", job.my_node, 0), ("global", job.everyone, 2)]:
+def test_after_set_up_node_scope_uses_no_runtime_and_global_scope_only_on_first_ranks(job):
+    for scope, group, expected in [("node", job.my_node, 0), ("global", job.everyone, 2 * (job.rank in (0, 2)))]:
         check_step(job, job.layer(scope=scope), unequal_batches(job), group)
         with runtime_gathers() as gather, mock.patch.object(dist, "new_group") as new_group:
             check_step(job, job.layer(scope=scope), unequal_batches(job), group)
@@ -129,7 +129,7 @@ def test_one_rank_without_shared_memory_takes_its_group_to_the_runtime(job, brok
         warnings.simplefilter("always")
         if job.rank == rank:
             patch.setattr(
-                setup if broken == "SharedMemory" else segment,
+                wiring if broken == "SharedMemory" else segment,
                 broken,
                 mock.Mock(side_effect=OSError(28, "No space left on device")),
             )
@@ -141,27 +141,33 @@ def test_one_rank_without_shared_memory_takes_its_group_to_the_runtime(job, brok
 
 def test_the_segment_has_no_name_once_all_have_attached(job):
     job.set(SYNCBN_NODE="one node")
-    with mock.patch.object(setup, "SharedMemory", wraps=setup.SharedMemory) as attach:
+    with mock.patch.object(wiring, "SharedMemory", wraps=wiring.SharedMemory) as attach:
         check_step(job, job.layer(), unequal_batches(job))
     assert not os.path.exists(f"/dev/shm/{attach.call_args.args[0]}")
 
 
-@pytest.mark.parametrize(("has_allreduce", "traffic"), [(True, [6]), (False, [6, message_length(3)])])
-def test_a_large_group_reduces_in_backward(job, has_allreduce, traffic):
+@pytest.mark.parametrize("has_allreduce", [True, False])
+def test_a_large_group_takes_an_allreduce_each_way_if_there_is_one(job, has_allreduce):
     job.set(SYNCBN_NODE=f"{has_allreduce} {job.rank}")
+    layer = randomise(job.layer(process_group=dist.new_group()))
     refusal = None if has_allreduce else RuntimeError("Backend does not support allreduce")
     with (
         mock.patch.object(_group, "ALLREDUCE_ABOVE", 3),
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce, side_effect=refusal) as all_reduce,
-        job.traffic() as sent,
     ):
-        check_step(job, randomise(job.layer()), unequal_batches(job))
-        assert all_reduce.call_count == 1 and sent == [message_length(3), *traffic]
-        check_step(job, job.layer(scope=2), unequal_batches(job), job.my_node)
-        assert all_reduce.call_count == 1
+        check_step(job, layer, unequal_batches(job))
+        all_reduce.reset_mock()
+        with runtime_gathers() as gather:
+            check_step(job, layer, unequal_batches(job, mean=1e4), tolerance=AT_LARGE_MEAN)
+            check_step(job, layer, unequal_batches(job))
+        assert (all_reduce.call_count, gather.call_count) == ((4, 0) if has_allreduce else (0, 4))
+        assert transport_of(layer) == "torch_distributed" + " (allreduce)" * has_allreduce
+        check_step(job, small := job.layer(scope=2), unequal_batches(job), job.my_node)
+        assert transport_of(small) == "torch_distributed"
 
 
 def test_an_error_of_the_runtime_gains_the_layers_name_and_keeps_its_type(job):
+    job.set(SYNCBN_TRANSPORT="runtime")
     layer = job.layer(name="bn")
     check_step(job, layer, unequal_batches(job))
     with (

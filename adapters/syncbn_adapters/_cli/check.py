@@ -18,6 +18,7 @@ from syncbn_core.errors import list_ranks
 from syncbn_core.message import Direction, pack_bytes, unpack_bytes
 from syncbn_core.scope import Scope, resolve_scope
 
+from .._sync.group import name_transport
 from .start import find_runtime, started
 
 _WIDTH = 16
@@ -58,7 +59,7 @@ def _examine(adapter: Any, device: torch.device, scope: Scope | None) -> tuple[i
     if device.type != "cpu" and not group.alone:
         path = "through the host"
         if group.carries(group.single_envelope("check", Direction.ALLGATHER, 0), layer.weight):
-            transport, path = layer._runtime.name, "on the device"
+            transport, path = name_transport(layer._runtime.name, group.has_summed), "on the device"
 
     os.environ.pop("BYTEPS_SKIP_SYNC_BN", None)  # the report is global, whatever the layers do
     notes = _share(adapter, device, [group.ranks[0], transport, path, kernels, error, microseconds])

@@ -1,8 +1,10 @@
-"""BytePS as a runtime. It can only sum, so each rank fills its own row of a zeroed table of bytes."""
+"""BytePS as a runtime. It can only sum, so for an allgather each rank fills its own row of a zeroed table of bytes."""
 
 from __future__ import annotations
 
 import os
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from syncbn_core import SyncError
 from syncbn_core.arrays import Array
 from syncbn_core.collective import Collective, Runtime, UnequalSizes, UsersGroup, Wait, World
 from syncbn_core.errors import list_ranks
+from syncbn_core.summed import hash_with_squares
 
 from .._require import require
 from .shutdown import call_before, leave, limit_after_a_fault
@@ -26,6 +29,7 @@ bps = require(
 _ROW_BYTES = [(1 << power) + 512 for power in range(10, 19)]
 _LONGEST_OPENING = (1 << 16) + 512  # 4,096 channels
 _PREFIX_BYTES = 16  # of an opening row: 1 for the sender, then the length of its message
+_REMEMBERED = 256  # lengths; about two steps, after which one long message has stopped costing
 _MOST_RANKS_ON_A_NODE = 1024
 
 
@@ -48,62 +52,98 @@ class _Table:
         bps.synchronize(handle)
 
 
-class _Channel(Collective):
-    """The whole job's allgather. All ranks see the same lengths, so they choose the same tables without asking."""
+class _Series:
+    """Tables of every row size, for one kind of collective. All ranks see the same lengths, and so choose alike."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        self._rank = rank
-        # Names match by their order of declaration, so all are declared now, at a point that every rank shares.
-        self._census = _Table("syncbn.census", (_MOST_RANKS_ON_A_NODE + 1,), np.int64)
+    def __init__(self, name: str, rows: int, own_row: int, dtype: type) -> None:
+        self._own_row = own_row
+        self._item_bytes = np.dtype(dtype).itemsize
         # Two of each, used in turn: a fast worker's next push to a name overwrites what a slow one has yet to pull.
         self._tables = {
-            (row_bytes, turn): _Table(f"syncbn.{size}x{row_bytes}.{turn}", (size, row_bytes), np.uint8)
+            (row_bytes, turn): _Table(f"{name}x{row_bytes}.{turn}", (rows, row_bytes // self._item_bytes), dtype)
             for row_bytes in _ROW_BYTES
             for turn in (0, 1)
         }
         self._turn = 0
-        self._opening = _ROW_BYTES[0]  # grows to the widest layer, after which each message takes one push_pull
+        self._recent = deque([_ROW_BYTES[0]], _REMEMBERED)
+
+    def add_up(self, frame: Array, wait: Wait, check_opening: Callable[[Array], None]) -> Array:
+        """The table of sums, with each rank's `frame` in its own row.
+
+        Ranks with different lengths must meet under one name. So a frame opens in the largest row of late, and goes on
+        only once `check_opening` has passed that table.
+        """
+        opening = self._round(frame, max(self._recent), wait)
+        check_opening(opening)
+        pieces, done = [opening[:, : len(frame)].copy()], opening.shape[1]
+        while done < len(frame):
+            rest = frame[done:]
+            pieces.append(self._round(rest, _row_for(rest.nbytes), wait)[:, : len(rest)].copy())
+            done += pieces[-1].shape[1]
+        if frame.nbytes <= _LONGEST_OPENING:
+            self._recent.append(_row_for(frame.nbytes))
+        return np.hstack(pieces)
+
+    def _round(self, frame: Array, row_bytes: int, wait: Wait) -> Array:
+        self._turn ^= 1
+        table, piece = self._tables[row_bytes, self._turn], frame[: row_bytes // self._item_bytes]
+        table.values.fill(0)
+        table.values[self._own_row, : len(piece)] = piece
+        table.sum(wait)
+        return table.values
+
+
+class _Channel(Collective):
+    """The whole job's."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._size = size
+        # Names match by their order of declaration, so all are declared now, at a point that every rank shares.
+        self._census = _Table("syncbn.census", (_MOST_RANKS_ON_A_NODE + 1,), np.int64)
+        # Bytes, not floats: adding zeros would change -0.0 and the payload of a NaN.
+        self._gathers = _Series(f"syncbn.{size}", size, rank, np.uint8)
+        self._sums = _Series("syncbn.sum", 1, 0, np.float64)
         self._counted = False
         self._unusable: str | None = None
 
     def allgather(self, vector: Array, wait: Wait) -> Array:
+        def check_opening(rows: Array) -> None:
+            senders, lengths = rows[:, :_PREFIX_BYTES].copy().view("<i8").T
+            self._check_senders(senders)
+            if (lengths != vector.nbytes).any():
+                raise UnequalSizes(lengths.tolist(), [row[_PREFIX_BYTES:].tobytes() for row in rows])
+
+        frame = np.concatenate((np.array([1, vector.nbytes], "<i8").view(np.uint8), vector.view(np.uint8)))
+        return self._run(self._gathers, frame, wait, check_opening)[:, _PREFIX_BYTES:].copy().view(vector.dtype)
+
+    def can_sum(self, like: Array, wait: Callable[[], Wait]) -> bool:
+        return isinstance(like, np.ndarray)
+
+    def allreduce(self, vector: Array, wait: Wait) -> Array:
+        prefix = hash_with_squares(np.array([len(vector)]), 4)
+
+        def check_opening(total: Array) -> None:
+            if (total[0, : len(prefix)] != self._size * prefix).any():
+                raise UnequalSizes([], [])
+
+        return self._run(self._sums, np.concatenate((prefix, vector)), wait, check_opening)[0, len(prefix) :]
+
+    def _run(self, series: _Series, frame: Array, wait: Wait, check_opening: Callable[[Array], None]) -> Array:
         if self._unusable is not None:
             raise SyncError(self._unusable)
         # It stays so if the wait is cut short, since that push_pull still holds its name and buffer.
         self._unusable = (
-            "an earlier allgather over BytePS never finished, so the ranks are out of step. Restart the job."
+            "an earlier push_pull of syncbn's never finished, so the ranks are out of step. Restart the job."
         )
         if not self._counted:
             self._count_ranks(wait)
-        message = vector.view(np.uint8)
-        frame = np.concatenate((np.array([1, len(message)], "<i8").view(np.uint8), message))
-        rows = self._round(frame[: self._opening], self._opening, wait)
-        senders, lengths = rows[:, :_PREFIX_BYTES].copy().view("<i8").T
-        self._check_senders(senders)
-        if (lengths != len(message)).any():
+        try:
+            table = series.add_up(frame, wait, check_opening)
+        except UnequalSizes:
             self._unusable = None
-            raise UnequalSizes(lengths.tolist(), [row[_PREFIX_BYTES:].tobytes() for row in rows])
-
-        gathered = np.empty((len(rows), len(message)), np.uint8)
-        done = min(len(message), self._opening - _PREFIX_BYTES)
-        gathered[:, :done] = rows[:, _PREFIX_BYTES : _PREFIX_BYTES + done]
-        while done < len(message):
-            part = message[done : done + _ROW_BYTES[-1]]
-            gathered[:, done : done + len(part)] = self._round(part, _row_for(len(part)), wait)[:, : len(part)]
-            done += len(part)
-        if self._opening < len(frame) <= _LONGEST_OPENING:
-            self._opening = _row_for(len(frame))
+            raise
         self._unusable = None
-        return gathered.view(vector.dtype)
-
-    def _round(self, part: Array, row_bytes: int, wait: Wait) -> Array:
-        """Bytes, not floats: adding zeros would change -0.0 and the payload of a NaN."""
-        self._turn ^= 1
-        table = self._tables[row_bytes, self._turn]
-        table.values.fill(0)
-        table.values[self._rank, : len(part)] = part
-        table.sum(wait)
-        return table.values
+        return table
 
     def _count_ranks(self, wait: Wait) -> None:
         """In a table of one size everywhere: on unequal nodes, BytePS gives each node another size for the job."""
@@ -132,7 +172,7 @@ class _Channel(Collective):
 
 
 def _row_for(length: int) -> int:
-    return next(row_bytes for row_bytes in _ROW_BYTES if row_bytes >= length)
+    return next(row_bytes for row_bytes in _ROW_BYTES if row_bytes >= min(length, _ROW_BYTES[-1]))
 
 
 class _World(World):

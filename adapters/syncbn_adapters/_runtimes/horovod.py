@@ -6,7 +6,7 @@ import ctypes
 import os
 import socket
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,30 +84,41 @@ class _Channel(Collective):
         return self._set
 
     def allgather(self, vector: Array, wait: Wait) -> Array:
+        message = vector.view(np.uint8)
+        return np.stack(self.allgather_parts(message, [len(message)] * self._size, wait)).view(vector.dtype)
+
+    def allgather_parts(self, part: Array, lengths: Sequence[int], wait: Wait) -> Sequence[Array]:
         # Horovod joins vectors of any lengths without a word, so each one states its own.
-        frame = np.concatenate((np.array([vector.nbytes], "<i8").view(np.uint8), vector.view(np.uint8)))
+        frame = np.concatenate((np.array([len(part)], "<i8").view(np.uint8), part))
         with torch.inference_mode(False):  # Horovod's thread resizes the output, which an inference tensor forbids
-            joined = _finish(hvd.allgather_async(torch.from_numpy(frame), _NAME, self._current_set()), wait)
-        if len(joined) == self._size * len(frame):
-            frames = joined.reshape(self._size, -1)
-            if (frames[:, :_LENGTH_BYTES] == frame[:_LENGTH_BYTES]).all():
-                return frames[:, _LENGTH_BYTES:].copy().view(vector.dtype)
-        messages = _unframe(joined)
-        raise UnequalSizes([len(message) for message in messages], messages)
+            parts = _unframe(_finish(hvd.allgather_async(torch.from_numpy(frame), _NAME, self._current_set()), wait))
+        if (sizes := list(map(len, parts))) != list(lengths):
+            raise UnequalSizes(sizes, [found.tobytes() for found in parts])
+        return parts
+
+    def can_sum(self, like: Array, wait: Callable[[], Wait]) -> bool:
+        return isinstance(like, np.ndarray)
 
     def allreduce(self, vector: Array, wait: Wait) -> Array:
         with torch.inference_mode(False):
-            total = torch.from_numpy(vector.copy())
-            return _finish(hvd.allreduce_async_(total, name=_NAME, op=hvd.Sum, process_set=self._current_set()), wait)
+            total = torch.from_numpy(vector)
+            try:
+                return _finish(
+                    hvd.allreduce_async_(total, name=_NAME, op=hvd.Sum, process_set=self._current_set()), wait
+                )
+            except hvd.HorovodInternalError as error:
+                if "tensor shapes" in str(error):  # its coordinator tells every rank, and goes on
+                    raise UnequalSizes([], []) from None
+                raise
 
 
-def _unframe(joined: Array) -> list[bytes]:
-    messages = []
+def _unframe(joined: Array) -> list[Array]:
+    parts = []
     while len(joined):
         end = _LENGTH_BYTES + int.from_bytes(joined[:_LENGTH_BYTES].tobytes(), "little")
-        messages.append(joined[_LENGTH_BYTES:end].tobytes())
+        parts.append(joined[_LENGTH_BYTES:end])
         joined = joined[end:]
-    return messages
+    return parts
 
 
 class _World(World):

@@ -22,6 +22,7 @@ class MeshChannel(Collective):
     def __init__(self, lines: Sequence[Channel], rank: int, wait: Wait) -> None:
         self._lines = lines
         senders = self._gather(np.array([rank], np.float64), lambda line, part: line.allgather(part, wait))
+        self.detours_over_device = any(line.detours_over_device for line in lines)
         order = np.argsort(senders[:, 0]).tolist()
         self._order: list[int] | None = None if order == sorted(order) else order
 
@@ -44,9 +45,10 @@ class MeshChannel(Collective):
             return rows
         return namespace(rows).stack([rows[row] for row in self._order])  # an index list would be sent from the host
 
-    def allreduce(self, vector: Array, wait: Wait) -> Array | None:
+    def can_sum(self, like: Array, wait: Callable[[], Wait]) -> bool:
+        return all(line.can_sum(like, wait) for line in self._lines)
+
+    def allreduce(self, vector: Array, wait: Wait) -> Array:
         for line in self._lines:
             vector = line.allreduce(vector, wait)
-            if vector is None:
-                break
         return vector

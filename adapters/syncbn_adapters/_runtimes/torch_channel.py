@@ -20,6 +20,7 @@ from .._torch.compat import bare_allgather
 
 _SLICE = timedelta(seconds=0.1)
 _CPU = torch.device("cpu")
+_PAST_FLOAT32 = 1 + 2.0**-30
 # How torch and its backends say that they lack a call or a device, as opposed to failing at one.
 _REFUSALS = (
     "no backend type",
@@ -63,6 +64,7 @@ class Channel(Collective):
         self._device = device
         self._starts: dict[str, _Start | None] = {}  # by device type; None where the backend has no allgather
         self._carried: dict[str, bool] = {}
+        self._summed: dict[str, bool] = {}
         self._bare: Callable[[Any, Tensor, Tensor], Any] | None = None  # for CUDA, once torch's wrapper has worked
         self._refusal: Exception | None = None
 
@@ -114,6 +116,7 @@ class Channel(Collective):
         if rows is not None:
             return rows.numpy()
         # An accelerator's backend. As float32 words, since the device may have nothing wider.
+        self.detours_over_device = True
         padded = torch.cat([tensor.view(torch.uint8), tensor.new_zeros(-vector.nbytes % 4, dtype=torch.uint8)])
         rows = self._gather(padded.view(torch.float32).to(self._accelerator()), wait)
         if rows is None:
@@ -157,17 +160,37 @@ class Channel(Collective):
             work.wait()  # which only joins the streams
         return room
 
-    def allreduce(self, vector: Array, wait: Wait) -> Array | None:
-        on_host = not isinstance(vector, Tensor)
-        total = torch.from_numpy(vector.copy()) if on_host else vector.clone()
+    def can_sum(self, like: Array, wait: Callable[[], Wait]) -> bool:
+        device = like.device if isinstance(like, Tensor) else _CPU
+        if device.type not in self._summed:
+            self._summed[device.type] = self._probe_sum(device, wait())
+        return self._summed[device.type]
+
+    def _probe_sum(self, device: torch.device, wait: Wait) -> bool:
+        """Some devices refuse float64, and others take it for float32."""
         try:
-            work = dist.all_reduce(total, group=self._live_group(), async_op=on_host)
-        except RuntimeError as error:
-            if _is_refusal(error):
-                return None
-            raise
-        self._finish(work, wait)
-        return total.numpy() if on_host else total
+            total = torch.tensor([_PAST_FLOAT32], dtype=torch.float64, device=_CPU).to(device)
+        except (TypeError, RuntimeError):
+            return False
+        try:
+            total = self._sum(total, wait)
+        except (RuntimeError, ValueError) as error:
+            if not _is_refusal(error):
+                raise
+            return False
+        return _fetch(total, wait).item() == self._size * _PAST_FLOAT32
+
+    def allreduce(self, vector: Array, wait: Wait) -> Array:
+        return (
+            self._sum(vector, wait) if isinstance(vector, Tensor) else self._sum(torch.from_numpy(vector), wait).numpy()
+        )
+
+    def _sum(self, vector: Tensor, wait: Wait) -> Tensor:
+        if vector.is_inference():  # a backend's thread may not write to it
+            with torch.inference_mode(False):
+                return self._sum(vector.clone(), wait)
+        self._finish(dist.all_reduce(vector, group=self._live_group(), async_op=vector.is_cpu), wait)
+        return vector
 
 
 def _ends_soon(work: Any) -> bool:

@@ -24,6 +24,7 @@ from .._sync.setup import groups_of
 from .._torch.compat import default_store, process_groups
 from .mesh_channel import MeshChannel
 from .shutdown import leave
+from .store_noticeboard import StoreNoticeboard
 from .torch_channel import Channel
 
 _GRACE = 30  # seconds by which a backend's own time limit follows ours, which explains itself better
@@ -60,6 +61,7 @@ class _World(World):
     """Our messages go through groups of our own. On the default one they could cross with DDP's or FSDP's."""
 
     carries_device_tensors = True
+    splits_freely = True
 
     def __init__(self) -> None:
         super().__init__(dist.get_rank(), dist.get_world_size())
@@ -68,6 +70,8 @@ class _World(World):
         self._has_arrived = False
         self._everyone: Channel | None = None
         self._splits: dict[tuple[tuple[Ranks, ...], timedelta], Channel] = {}
+        self._has_store = dist.get_backend() not in ("mpi", "fake")
+        self.noticeboard = StoreNoticeboard() if self._has_store else None
         _when_destroyed(dist.group.WORLD, self.end)
 
     def end(self) -> None:
@@ -95,7 +99,7 @@ class _World(World):
 
     def _await_everyone(self, wait: Wait) -> None:
         """With a clock, whereas `new_group` would block without a word, and deaf to Ctrl-C."""
-        if dist.get_backend() in ("mpi", "fake"):  # these have no store
+        if not self._has_store:
             return
         store = default_store()
         if not self._has_arrived:
@@ -160,7 +164,7 @@ class _World(World):
         key = (tuple(groups), limit)
         if key not in self._splits:
             made = [(ranks, dist.new_group(list(ranks), timeout=limit)) for ranks in groups if len(ranks) > 1]
-            # Set-up drops the channel of a group of one.
+            # Set-up drops the channel of a rank that is alone, or in none of the groups.
             mine = next((Channel(group, device) for ranks, group in made if self.rank in ranks), self._everyone)
             assert mine is not None
             self._splits[key] = mine

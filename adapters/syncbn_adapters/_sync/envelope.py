@@ -5,23 +5,20 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from syncbn_core.arrays import Array
-from syncbn_core.message import Direction, Header
-
-_SUMMED = (Direction.BACKWARD, Direction.BACKWARD_WITH_CREATE_GRAPH, Direction.SECOND_BACKWARD)
+from syncbn_core.message import Header
 
 
 class Envelope:
     """For one kind of message of one layer. Made once, so that a step pays nothing for its header."""
 
-    __slots__ = ("agreed", "header", "is_summed", "on_device", "prefix", "words")
+    __slots__ = ("agreed", "header", "on_device", "prefix", "words")
 
     def __init__(self, header: Header, group_size: int) -> None:
         self.header = header
         self.words = header.encode()
         self.prefix: bytes = self.words.tobytes()
         self.agreed = self.prefix * group_size  # the gathered headers when all is well
-        self.is_summed = header.direction in _SUMMED  # whether the sum of the ranks' vectors is all that is wanted
-        self.on_device: dict[Hashable, Array] = {}  # a framework's copies of `words`
+        self.on_device: dict[Hashable, Array] = {}  # a framework's copies of `words`, and of their checksum
 
     def heads(self, rows: Array) -> bytes:
         """What stands in this header's place in each gathered row, of float64 or of bytes."""

@@ -5,28 +5,42 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from syncbn_core import SyncError
-from syncbn_core.arrays import Array, namespace
+from syncbn_core.arrays import Array
 from syncbn_core.collective import Collective, UnequalSizes, Wait
-from syncbn_core.errors import PLAIN_ADVICE, Advice, list_ranks
+from syncbn_core.errors import PLAIN_ADVICE, Advice, add_context, list_ranks
 from syncbn_core.faults import find_doubt, find_fault
-from syncbn_core.message import VECTORS, Direction, Header, Identity
+from syncbn_core.message import CHECKED_WORDS, Direction, Header, Identity
 from syncbn_core.scope import Ranks
 from syncbn_core.settings import Settings
+from syncbn_core.summed import matches
 
 from .envelope import Envelope
+from .levels import Levels
+from .notices import Notices
 from .shared_memory import SharedMemory
 
+_Result = TypeVar("_Result")
 Watcher = Callable[[Array], AbstractContextManager[None]]
 
-ALLREDUCE_ABOVE = 64  # in larger groups backward gives up its header check for traffic that does not grow
+ALLREDUCE_ABOVE = 64  # senders, of which a node is one; from `benchmarks.scale threshold`
 _OLDEST_KEPT = 1024  # a forward whose graph is retained for good gets older with every step
+
+
+def is_large(senders: Sized) -> bool:
+    """It may not depend on the layer: ranks in different layers must meet in one kind of collective."""
+    return len(senders) > ALLREDUCE_ABOVE
+
+
+def name_transport(runtime_name: str, sums: bool) -> str:
+    return f"{runtime_name} (allreduce)" if sums else runtime_name
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,6 +57,8 @@ class Group:
         *,
         collective: Collective | None = None,
         shared_memory: SharedMemory | None = None,
+        levels: Levels | None = None,
+        notices: Notices | None = None,
         nodes: Sequence[str] = (),
         transport: str = "none",
         lost_error: type[SyncError] = SyncError,
@@ -53,18 +69,22 @@ class Group:
         self.rank = rank
         self.settings = settings
         self.collective = collective
-        self.shared_memory = shared_memory
+        self.shared_memory = shared_memory  # of the whole group, unless it has `levels`
+        self.levels = levels
+        self._notices = notices
         self.nodes = nodes  # of every rank that took part in the set-up
         self.transport = transport  # of host vectors, in words
         self.alone = collective is None and shared_memory is None
         self.is_closed = False
-        self.has_carried = False  # whether a device's tensors have travelled without the host
+        self.has_carried = False  # whether a device's tensors have travelled without the host,
+        self.has_summed = False  # and by an allreduce
         self.fault: str | None = None  # found after its call had returned; every later call raises it
         self._broken: str | None = None
         self._lost_error = lost_error
         self._advice = advice
         self._on_host_message = on_host_message
         self._doubts: set[str] = set()
+        self._sums_on: dict[object, bool] = {}  # by device
         self._layers: WeakKeyDictionary[Identity, tuple[int, dict[object, Envelope]]] = WeakKeyDictionary()
         self._layers_seen = 0
         self._pid = os.getpid()
@@ -73,7 +93,7 @@ class Group:
 
     def _choose_shortcut(self) -> None:
         """With it the extension gathers by itself, and turns to `exchange` only for a long wait or a fault."""
-        is_usual = not self.settings.debug and self._broken is None and self._watcher is None
+        is_usual = not self.settings.debug and self._broken is None and self._watcher is None and self.levels is None
         self.shortcut = self.shared_memory.member if is_usual and self.shared_memory is not None else None
 
     @contextmanager
@@ -114,38 +134,56 @@ class Group:
             raise SyncError(self.fault)
         return _single_envelope(name, direction, width, len(self.ranks))
 
-    def exchange(self, envelope: Envelope, message: Array, room: Array | None = None) -> Array:
-        """The ranks' messages, one a row; or where a large group adds them up on the way, a single row.
+    def exchange(self, envelope: Envelope, message: Array, in_float64: bool = True) -> Array:
+        """The ranks' messages, one a row; or fewer rows, where they have been pooled on the way.
 
-        A NumPy `message`, of float64 or of bytes, starts with `envelope.words`, and the headers are checked here.
-        A tensor that the group `carries` comes back unchecked, and perhaps as the flat `room`.
+        `message` is a NumPy array, of float64 or of bytes, that starts with `envelope.words`. The headers are checked.
+        `in_float64` says that its moments are of float64 input, all of whose digits count.
         """
-        on_host = isinstance(message, np.ndarray)
-        runtime = None if on_host and self.shared_memory is not None else self.collective
         if self.settings.debug:
-            # First a collective of one size for every call, for runtimes that abort or hang on unequal sizes.
-            self.check_headers(self._gather(envelope, envelope.words.astype(np.float32)))
-        elif envelope.is_summed and runtime is not None and len(self.ranks) > ALLREDUCE_ABOVE:
-            total = self.send(runtime.allreduce, envelope, message[VECTORS:])
-            if total is not None:
-                return namespace(message).concatenate((message[:VECTORS], total))[None]
-        if not on_host:
-            assert runtime is not None
-            self.has_carried = True
-            return self.send(functools.partial(runtime.allgather_on_device, room=room), envelope, message)
-        rows = self._gather(envelope, message)
+            self._compare_headers_first(envelope)
+        if self.levels is not None:
+            exchange = functools.partial(self.levels.exchange, envelope, in_float64)
+            result, headers = self._on_host(exchange, envelope, message)
+            if headers is not None:
+                self.check_headers(headers)
+            return result.view(message.dtype).reshape(-1, len(message))
+        rows = self._on_host(self._host_allgather, envelope, message)
         heads = envelope.heads(rows)
         if heads != envelope.agreed:
             self.check_headers(np.frombuffer(heads).reshape(len(rows), -1))
         return rows
 
-    def _gather(self, envelope: Envelope, vector: Array) -> Array:
-        transport = self.shared_memory or self.collective
+    def exchange_on_device(
+        self, envelope: Envelope, tensor: Array, room: Array | None = None, summed: bool = False
+    ) -> Array:
+        """For a tensor that the group `carries`. The rows come back unchecked, and perhaps as the flat `room`.
+
+        One that it `sums` may be `summed`, and overwritten with the total.
+        """
+        assert self.collective is not None
+        if self.settings.debug:
+            self._compare_headers_first(envelope)
+        self.has_carried = True
+        if summed:
+            self.has_summed = True
+            return self.send(self.collective.allreduce, envelope, tensor)
+        return self.send(functools.partial(self.collective.allgather_on_device, room=room), envelope, tensor)
+
+    def _compare_headers_first(self, envelope: Envelope) -> None:
+        """A collective of one size for every call, for runtimes that abort or hang on unequal sizes."""
+        self.check_headers(self._on_host(self._host_allgather, envelope, envelope.words.astype(np.float32)))
+
+    def _host_allgather(self, vector: Array, wait: Wait) -> Array:
+        transport = self.levels or self.shared_memory or self.collective
         assert transport is not None
+        return transport.allgather(vector, wait)
+
+    def _on_host(self, operation: Callable[[Array, Wait], _Result], envelope: Envelope, vector: Array) -> _Result:
         if self._on_host_message is not None:
             self._on_host_message()
         try:
-            return self.send(transport.allgather, envelope, vector)
+            return self.send(operation, envelope, vector)
         except UnequalSizes as error:
             headers = [Header.decode_bytes(head) for head in error.heads]
             fault = find_fault(headers, error.senders or self.ranks, self._advice)
@@ -153,13 +191,32 @@ class Group:
 
     def carries(self, envelope: Envelope, tensor: Array) -> bool:
         """Whether this accelerator's tensors can be gathered without passing through the host."""
+        return self.collective is not None and self._probe(self.collective.carries, envelope, tensor)
+
+    def sums(self, envelope: Envelope, tensor: Array, in_float64: bool) -> bool:
+        """Whether the group is large, and can add up float64 messages on this accelerator.
+
+        That costs digits which float64 input needs, and a device cannot ask for a second allreduce.
+        """
+        if in_float64 or self.collective is None:
+            return False
+        device = tensor.device
+        if device not in self._sums_on:
+            self._sums_on[device] = (
+                is_large(self.ranks)
+                and self.carries(envelope, tensor)
+                and self._probe(self.collective.can_sum, envelope, tensor)
+            )
+        return self._sums_on[device]
+
+    def _probe(self, ask: Callable[[Array, Callable[[], Wait]], bool], envelope: Envelope, tensor: Array) -> bool:
         try:
-            return self.collective is not None and self.collective.carries(tensor, lambda: self.wait(envelope))
+            return ask(tensor, lambda: self.wait(envelope))
         except RuntimeError as error:
             add_context(error, f"in {envelope.header} on rank {self.rank}")
             raise
 
-    def send(self, operation: Callable[[Array, Wait], Array], envelope: Envelope, vector: Array) -> Array:
+    def send(self, operation: Callable[[Array, Wait], _Result], envelope: Envelope, vector: Array) -> _Result:
         """Run one of the transport's operations under a clock, and put the layer's name on what it raises."""
         if self._broken is not None:
             raise SyncError(f"{envelope.header} cannot run: {self._broken}. Restart the job.")
@@ -201,12 +258,26 @@ class Group:
         if self.shared_memory is not None:
             self.shared_memory.close()
 
-    def check_headers(self, rows: Array) -> None:
-        headers = [Header.decode(row) for row in rows]
-        fault = find_fault(headers, self.ranks, self._advice)
+    def check_summed_headers(self, envelope: Envelope, checksum: Array) -> None:
+        """For a device's sum whose checksum has failed. The ranks learn of it at different points of their work."""
+        occasion = checksum.tobytes().hex()
+        if occasion in self._doubts:
+            return
+        if self._notices is not None and (headers := self._notices.compare_headers(occasion, envelope.words)):
+            self.check_headers(np.array(list(headers.values())), list(headers))
+        if not matches(checksum, envelope.prefix, len(self.ranks))[:CHECKED_WORDS].all():
+            raise self._out_of_step(
+                f"{envelope.header} on rank {self.rank} met another layer or call on some rank of its group, which "
+                f"SYNCBN_DEBUG=1 names. {self._advice.with_order(self._advice.other_layers)}"
+            )
+        self._doubts.add(occasion)
+
+    def check_headers(self, rows: Array, senders: Sequence[int] | None = None) -> None:
+        headers, senders = [Header.decode(row) for row in rows], senders or self.ranks
+        fault = find_fault(headers, senders, self._advice)
         if fault is not None:
             raise self._out_of_step(fault)
-        doubt = find_doubt([header for header in headers if header is not None], self.ranks, self._advice)
+        doubt = find_doubt([header for header in headers if header is not None], senders, self._advice)
         if doubt is not None and doubt not in self._doubts:
             self._doubts.add(doubt)
             warnings.warn(doubt, stacklevel=2)
@@ -216,13 +287,3 @@ class Group:
         self._layers = WeakKeyDictionary()
         self._layers_seen = 0
         return SyncError(fault)
-
-
-def add_context(error: Exception, context: str) -> None:
-    """Extend the message in place: callers, such as Horovod's elastic loop, depend on the error's type."""
-    if len(error.args) == 1 and isinstance(error.args[0], (str, Exception)):
-        error.args = (f"{context}: {error.args[0]}",)
-    elif isinstance(error, OSError) and error.strerror:
-        error.strerror = f"{context}: {error.strerror}"
-    else:
-        error.args = (*error.args, context)

@@ -10,12 +10,13 @@ import errno
 import os
 import threading
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from syncbn_core.collective import UnequalSizes, Wait
+from syncbn_core.collective import UnequalSizes
 
 from .._native import extension
 from .segment import open_segment
@@ -27,6 +28,13 @@ _LAST_ROUND = 2**32 - 16
 # process must be refused before it opens the segment.
 _members: weakref.WeakValueDictionary[tuple[int, str], SharedMemory] = weakref.WeakValueDictionary()
 _attaching = threading.Lock()
+
+
+class Clock(Protocol):
+    """The part of a `Wait` that the extension calls."""
+
+    def check(self, missing: Sequence[int], /) -> None: ...
+    def lost(self, members: Sequence[int], /) -> BaseException: ...
 
 
 class SharedMemory:
@@ -45,7 +53,7 @@ class SharedMemory:
                 raise
             _members[os.getpid(), name] = self
 
-    def allgather(self, vector: NDArray[Any], wait: Wait) -> NDArray[Any]:
+    def allgather(self, vector: NDArray[Any], wait: Clock) -> NDArray[Any]:
         """Return every member's contiguous 1-D `vector`, as a fresh [size, len(vector)] array.
 
         `UnequalSizes` leaves the group usable. Any exception that ends a wait closes this member.
@@ -58,6 +66,12 @@ class SharedMemory:
         if unequal:
             raise UnequalSizes(*unequal)
         return gathered
+
+    def hand_out(self, data: NDArray[np.uint8], wait: Clock) -> None:
+        """Overwrite every member's `data` with that of member 0."""
+        for start in range(0, len(data), extension.SLOT_BYTES):  # so that the others' rows take little memory
+            piece = data[start : start + extension.SLOT_BYTES]
+            piece[:] = self.allgather(piece, wait)[0]
 
     @property
     def has_left(self) -> bool:

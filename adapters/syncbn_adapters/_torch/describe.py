@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from syncbn_core.errors import list_ranks
 from syncbn_core.scope import Ranks, resolve_scope
 
-from .._sync.group import Group
+from .._sync.group import Group, name_transport
 from .activation import Activation
 from .convert.classes import others_layer
 from .convert.fuse import fused_activations
@@ -84,7 +84,7 @@ def _describe_ours(name: str, layer: SyncBatchNorm, activation: Activation | Non
     plans = state.plans()
     transport = None if group is None else group.transport
     if group is not None and group.has_carried and not all(plan.on_host for plan in plans):
-        transport = state.runtime.name
+        transport = name_transport(state.runtime.name, group.has_summed)
     reason = _why_alone(layer, ranks)
     return LayerDescription(
         name,

@@ -52,7 +52,7 @@ def allgather(runtime: Runtime, tensor: Tensor, scope: object, name: str | None)
         return _gather_bytes(group, envelope, tensor.detach().cpu()).to(tensor.device)
     flat = tensor.detach().reshape(-1).contiguous()
     # Not every backend has every dtype, but only where memory is real can a tensor be seen as bytes.
-    rows: Tensor = group.exchange(envelope, flat.view(torch.uint8) if flat.is_cuda else flat)
+    rows: Tensor = group.exchange_on_device(envelope, flat.view(torch.uint8) if flat.is_cuda else flat)
     return (rows.reshape(-1).view(tensor.dtype) if flat.is_cuda else rows).reshape(len(group.ranks), *tensor.shape)
 
 

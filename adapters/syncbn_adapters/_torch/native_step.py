@@ -31,6 +31,7 @@ class NativeStep(Step):
         self._dense = Dense(x)
         self._layout = (*self._dense.sizes, *map(dtype_code, (x, weight, bias, mean, var)))
         self._width = x.shape[1]
+        self._in_float64 = x.dtype == torch.float64
         self._weight_dtype, self._bias_dtype = (None if vector is None else vector.dtype for vector in (weight, bias))
 
     def statistics(
@@ -45,7 +46,7 @@ class NativeStep(Step):
     ) -> Tensor:
         [x] = self._dense.arrange(x)
         statistics = x.new_empty((STATISTICS_ROWS, self._width), dtype=torch.float64)
-        peers = None if group.alone else (envelope.prefix, group.shortcut, partial(_exchange, group, envelope))
+        peers = None if group.alone else (envelope.prefix, group.shortcut, partial(self._exchange, group, envelope))
         mask = mask if mask is None else _dense_mask(mask)
         extension.forward(self._layout, _threads(), x, mask, statistics, peers, weight, running, eps, None)
         return statistics
@@ -81,7 +82,7 @@ class NativeStep(Step):
             [x] = self._dense.arrange(x)
         group, y = call.group, torch.empty_like(x)
         statistics = x.new_empty((STATISTICS_ROWS, self._width), dtype=torch.float64)
-        peers = None if group.alone else (envelope.prefix, group.shortcut, partial(_exchange, group, envelope))
+        peers = None if group.alone else (envelope.prefix, group.shortcut, partial(self._exchange, group, envelope))
         mask = mask if mask is None else _dense_mask(mask)
         output = (y, bias, residual if residual is None else self._dense.arrange(residual)[0], call.activation)
         extension.forward(self._layout, _threads(), x, mask, statistics, peers, weight, running, call.eps, output)
@@ -113,18 +114,17 @@ class NativeStep(Step):
             dz, output = torch.empty_like(x), (y, shift, residual, activation)
         if envelope is not None:
             dx = torch.empty_like(x) if dz is None or needs_residual else dz
-            peers = None if group.alone else (envelope.prefix, group.shortcut, partial(_exchange, group, envelope))
+            peers = None if group.alone else (envelope.prefix, group.shortcut, partial(self._exchange, group, envelope))
         dweight = x.new_empty(self._width, dtype=self._weight_dtype) if needs_weight else None
         dbias = x.new_empty(self._width, dtype=self._bias_dtype) if needs_bias else None
         extension.backward(self._layout, _threads(), x, mask, statistics, peers, output, dy, dz, dx, dweight, dbias)
         return dx, dweight, dbias, (dy if dz is None else dz) if needs_residual else None
 
+    def _exchange(self, group: Group, envelope: Envelope, message: bytearray) -> NDArray[np.float64]:
+        return np.ascontiguousarray(group.exchange(envelope, np.frombuffer(message), self._in_float64), np.float64)
+
 
 _threads = torch.get_num_threads
-
-
-def _exchange(group: Group, envelope: Envelope, message: bytearray) -> NDArray[np.float64]:
-    return np.ascontiguousarray(group.exchange(envelope, np.frombuffer(message)), np.float64)
 
 
 def _dense_mask(mask: Tensor) -> Tensor:

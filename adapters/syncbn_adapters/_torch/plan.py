@@ -53,14 +53,14 @@ def choose_step(
             if _native.extension is not None:
                 return NativeStep(x, weight, bias, running)
             _say_what_is_missing()
-        return TensorStep(AtenPasses() if suits_torchs_kernels else PortablePasses(), HostReducer())
+        return TensorStep(AtenPasses() if suits_torchs_kernels else PortablePasses(), HostReducer(x.dtype))
     if not x.is_cuda or choice == "portable":
-        return TensorStep(PortablePasses(), DeviceReducer())
+        return TensorStep(PortablePasses(), DeviceReducer(x.dtype))
     launch = launcher(x.get_device())
     kernel = MomentsKernel(x, launch) if launch and suits_torchs_kernels and MomentsKernel.takes(x) else None
     return TensorStep(
         CudaPasses(x, kernel) if suits_torchs_kernels else PortablePasses(),
-        CudaReducer(x, launch, kernel) if launch and suits_our_kernels else DeviceReducer(),
+        CudaReducer(x, launch, kernel) if launch and suits_our_kernels else DeviceReducer(x.dtype),
     )
 
 

@@ -28,7 +28,7 @@ class _GroupSum(torch.autograd.Function):
     def forward(ctx: Any, first: Tensor, second: Tensor, call: Call, direction: Direction) -> tuple[Tensor, Tensor]:
         ctx.call = call
         envelope = call.group.envelope(call.identity, direction, True, len(first), call.number)
-        reducer = HostReducer() if first.is_cpu else DeviceReducer()
+        reducer = (HostReducer if first.is_cpu else DeviceReducer)(first.dtype)
         sums = reducer.pool_sums(call.group, envelope, GradientSums(first, second))
         return sums[0].to(first.dtype, copy=True), sums[1].to(first.dtype, copy=True)
 

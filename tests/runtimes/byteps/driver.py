@@ -1,4 +1,7 @@
-"""The rig's driver for BytePS: a scheduler, a server and one `bpslaunch` for each node."""
+"""The rig's driver for BytePS: a scheduler, a server and one `bpslaunch` for each node.
+
+BytePS cannot run on unequal nodes. Those are one worker, which still uses the server, cut up by SYNCBN_NODE.
+"""
 
 import itertools
 import os
@@ -8,7 +11,7 @@ from pathlib import Path
 from tests.runtimes.launched.job import node_sizes, rank_command
 
 ADAPTER = "syncbn_adapters.byteps"
-LAYOUTS = ["2+2"]
+LAYOUTS = ["2+2", "3+1", "2+2 summed"]
 SWEEPS = {"kernels": ("SYNCBN_KERNELS", ["native"])}  # the other sets send the same messages
 ERROR_FOR_A_DEAD_PEER = "SyncError"  # at the timeout: BytePS does not notice
 
@@ -20,9 +23,13 @@ def nodes(layout):
 
 
 def launch(layout, worker):
-    cluster = [str(Path(__file__).with_name("cluster")), " ".join(map(str, node_sizes(layout)))]
+    sizes, variables = node_sizes(layout), {}
+    if len(set(sizes)) > 1 and "as given" not in layout:
+        variables = {"BYTEPS_FORCE_DISTRIBUTED": "1", "TEST_NODES": " ".join(map(str, nodes(layout)))}
+        sizes = [sum(sizes)]
+    cluster = [str(Path(__file__).with_name("cluster")), " ".join(map(str, sizes))]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    return [([*cluster, *rank_command(layout, worker)], {"PATH": path})]
+    return [([*cluster, *rank_command(layout, worker)], {"PATH": path, **variables})]
 
 
 def start(folder):
@@ -32,6 +39,8 @@ def start(folder):
 
     gil_cure.apply()
     bps.init()
+    if "TEST_NODES" in os.environ:
+        os.environ["SYNCBN_NODE"] = os.environ["TEST_NODES"].split()[bps.rank()]
     return bps.rank()
 
 

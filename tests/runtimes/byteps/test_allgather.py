@@ -13,6 +13,8 @@ import torch
 
 from tests.rig.oracle import check_step, randomise, unequal_batches
 
+pytestmark = pytest.mark.layout("2+2")
+
 PAUSER = """
 import os, random, select, signal, sys, time
 while not select.select([sys.stdin], [], [], random.uniform(0, 0.04))[0]:
@@ -47,6 +49,7 @@ def test_two_thousand_allgathers_with_a_worker_that_pauses(job):
             assert_gathers(job, seed, lengths.choice([1, 100, 4000]))
 
 
+@pytest.mark.sweep("transport")
 def test_lengths_around_every_size_of_row(job):
     overhead = 16 + 192  # the channel's prefix and the message's header
     ends = [(1 << power) + 512 - overhead for power in range(10, 19)]

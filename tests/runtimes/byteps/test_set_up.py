@@ -18,7 +18,10 @@ def test_async_mode_is_refused(job):
 
 @pytest.mark.parametrize(
     ("layout", "mistake", "expected"),
-    [("2+1", "none", "has nodes of 1 and of 2 ranks"), ("1+1", "same id", "Give each worker its own DMLC_WORKER_ID")],
+    [
+        ("2+1 as given", "none", "has nodes of 1 and of 2 ranks"),
+        ("1+1", "same id", "Give each worker its own DMLC_WORKER_ID"),
+    ],
     ids=["unequal nodes", "one id on two workers"],
 )
 def test_ranks_with_one_number_are_refused(tmp_path, layout, mistake, expected):

@@ -1,6 +1,7 @@
 """The rig's driver for Horovod's Gloo controller under `horovodrun`.
 
-Words after a layout choose a variant: "dynamic" enables process sets, and "unwatched" is as in `launched.job`.
+Words after a layout choose a variant: "dynamic" enables process sets, "summed" is as in `rig.worker`, and
+"unwatched" as in `launched.job`.
 """
 
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 from tests.runtimes.launched.job import ISOLATE, node_sizes, rank_command
 
 ADAPTER = "syncbn_adapters.horovod"
-LAYOUTS = ["2+2", "3+1"]
+LAYOUTS = ["2+2", "3+1", "3+1 summed"]
 SWEEPS = {"kernels": ("SYNCBN_KERNELS", ["native"])}  # the other sets send the same messages; horovod-mpi runs them
 ERROR_FOR_A_DEAD_PEER = "HorovodInternalError"
 HOSTS = ["localhost", "127.0.0.1"]  # Horovod takes them for two nodes, and starts both without ssh

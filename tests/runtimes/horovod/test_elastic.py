@@ -13,7 +13,7 @@ from tests.runtimes.launched.job import ISOLATE, module_command, run_command
     [
         # Horovod drops a failed rank's whole host, so one node is made of two hosts.
         ({"SYNCBN_NODE": "one"}, "shared memory", "died, exited or gave up"),
-        ({}, "horovod", "in layer '"),
+        ({}, "shared memory + horovod", "in layer '"),
     ],
     ids=["shared memory", "horovod"],
 )

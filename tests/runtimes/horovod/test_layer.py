@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch import nn
 
-from syncbn_adapters._sync import group as _group
 from tests.rig.oracle import assert_unchanged, check_step, randomise, snapshot, unequal_batches
 
 pytestmark = pytest.mark.layout("2+2")
@@ -43,9 +42,10 @@ def test_convert_gives_horovods_layer_another_scope_when_told(job):
     check_step(job, layer, unequal_batches(job), job.my_node)
 
 
-def test_a_large_group_sums_its_gradients_with_an_allreduce(job):
-    layer = randomise(job.layer(dtype=torch.float64))
-    allreduce = mock.patch.object(hvd.mpi_ops, "_allreduce_async", wraps=hvd.mpi_ops._allreduce_async)
-    with mock.patch.object(_group, "ALLREDUCE_ABOVE", 2), allreduce as spy:
-        check_step(job, layer, unequal_batches(job, dtype=torch.float64))
-    assert spy.call_count == 1
+@pytest.mark.layout("3+1 summed")
+@pytest.mark.parametrize(("dtype", "allreduces"), [(torch.float32, 2), (torch.float64, 3)], ids=str)
+def test_a_large_group_takes_allreduces(job, dtype, allreduces):
+    layer = randomise(job.layer(dtype=dtype))
+    with mock.patch.object(hvd.mpi_ops, "_allreduce_async", wraps=hvd.mpi_ops._allreduce_async) as spy:
+        check_step(job, layer, unequal_batches(job, dtype=dtype))
+    assert spy.call_count == allreduces

@@ -19,8 +19,30 @@ def is_last(job, group):
     return job.rank == group[-1]
 
 
-# On two nodes, global scope goes through the runtime and node scope through shared memory.
+# On two nodes, global scope goes through both levels and node scope through shared memory.
 both_transports = pytest.mark.parametrize("scope", ["global", "node"])
+
+
+@pytest.mark.sweep("transport")
+@pytest.mark.parametrize("other_width", [4, 5000])
+def test_a_node_of_another_width_is_named_without_debug(job, other_width):
+    width = other_width if job.nodes[job.rank] else 3
+    layer = job.layer(width, name=f"bn{width}")
+    second_node = ", ".join(str(rank) for rank in job.everyone if job.nodes[rank])
+    with pytest.raises(SyncError, match=rf"'bn3' .* with {other_width} channels on ranks? {second_node}\."):
+        layer(torch.randn(2, width))
+    check_step(job, job.layer(), unequal_batches(job))
+
+
+@pytest.mark.sweep("transport")
+@pytest.mark.parametrize("odd_ranks", [[0], [2, 3], [3]], ids=str)
+def test_a_layer_that_meets_an_allgather(job, odd_ranks):
+    layer = job.layer(name="bn")
+    check_step(job, layer, unequal_batches(job))
+    with pytest.raises(SyncError, match=rf"allgather of float32\[2\] on ranks? {odd_ranks[0]}") as caught:
+        job.api.allgather(torch.ones(2), scope="global") if job.rank in odd_ranks else layer(torch.randn(2, 3))
+    assert "layer 'bn' (forward)" in str(caught.value)
+    check_step(job, job.layer(), unequal_batches(job))
 
 
 @pytest.mark.layout("2+2")
@@ -40,6 +62,7 @@ def test_different_widths_are_named_without_debug(job, scope, other_width):
 
 @pytest.mark.layout("2+2")
 def test_a_set_up_that_meets_a_layer(job):
+    job.set(SYNCBN_TRANSPORT="runtime")  # with two levels, the ranks of a node would wait for each other instead
     job.set(SYNCBN_TIMEOUT="4320")  # a group of its own, which the fault leaves out of step
     layer = job.layer(name="bn")
     layer(torch.randn(2, 3))
@@ -76,7 +99,7 @@ def test_a_late_rank_is_logged_and_then_joins(job, scope):
     report = FirstReport(job)
     with mock.patch.object(collective, "REPORT_EVERY", 0.2), mock.patch.object(collective.log, "handlers", [report]):
         check_step(job, layer, unequal_batches(job), group)
-    late = "its group (ranks 0, 1, 2, 3)" if scope == "global" else f"rank {group[-1]}"
+    late = f"rank {group[-1]}" if group[-1] in job.my_node else "its group (ranks 0, 1, 2, 3)"
     assert f"for {late} in layer 'bn' (forward)" in report.text
 
 

@@ -67,7 +67,8 @@ def test_a_late_rank_is_logged_while_mpi_blocks(job):
     report = FirstReport(job)
     with mock.patch.object(collective, "REPORT_EVERY", 0.2), mock.patch.object(collective.log, "handlers", [report]):
         check_step(job, layer, unequal_batches(job))
-    assert "for its group (ranks 0, 1, 2, 3) in layer 'bn' (forward)" in report.text
+    late = "rank 3" if 3 in job.my_node else "its group (ranks 0, 1, 2, 3)"
+    assert f"for {late} in layer 'bn' (forward)" in report.text
 
 
 def test_layers_follow_a_job_that_restarts_with_other_peers(job):

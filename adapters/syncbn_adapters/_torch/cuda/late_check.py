@@ -1,6 +1,6 @@
 """The header check and the clock for CUDA collectives, neither of which may stall the host.
 
-After each allgather the device copies the headers to pinned memory, where the host sees them arrive by plain reads.
+After each collective the device copies the headers to pinned memory, where the host sees them arrive by plain reads.
 That needs no CUDA call, so a background thread can keep watch while the main one is stuck behind a hung collective.
 """
 
@@ -20,6 +20,7 @@ from syncbn_core import SyncError
 from syncbn_core.arrays import Array
 from syncbn_core.collective import Wait, log
 from syncbn_core.message import HEADER_WORDS
+from syncbn_core.summed import checksum_of
 
 from ..._sync.envelope import Envelope
 from ..._sync.group import Group
@@ -40,6 +41,7 @@ def _dismiss(watcher: threading.Thread) -> None:
 class _Slot(NamedTuple):
     pinned: Tensor
     headers: Array  # the same memory
+    summed: bool  # then it has one row, for the checksum
 
 
 class LateCheck:
@@ -58,36 +60,34 @@ class LateCheck:
     def __init__(self, group: Group) -> None:
         self._group = weakref.ref(group)
         self._lock = threading.Lock()
-        self._free: list[_Slot] = []
+        self._free: dict[bool, list[_Slot]] = {False: [], True: []}  # by `summed`
         self._pending: deque[tuple[_Slot, Envelope, Wait]] = deque()
         # Kept for good: the device may write to a slot long after a failed call gave up on it.
         self._blocks: list[Tensor] = []
 
-    def exchange(self, envelope: Envelope, message: Tensor, room: Tensor | None) -> tuple[Tensor, Tensor]:
+    def exchange(self, envelope: Envelope, message: Tensor, room: Tensor | None, summed: bool) -> tuple[Tensor, Tensor]:
         """The rows, and the pinned memory to which the caller must have the device copy their headers."""
         group = self._group()
         assert group is not None
         with self._lock:
             self._look(group)
-            slot = self._take_slot(len(group.ranks))
+            slot = self._take_slot(1 if summed else len(group.ranks), summed)
             self._pending.append((slot, envelope, group.wait(envelope)))
         try:
-            rows: Tensor = group.exchange(envelope, message, room)
+            return group.exchange_on_device(envelope, message, room, summed), slot.pinned
         except BaseException:
             with self._lock:
                 self._pending.clear()
             raise
-        if rows.numel() == message.numel():  # a large group's sum has no headers but our own
-            slot.headers[1:] = envelope.words
-        return rows, slot.pinned
 
-    def _take_slot(self, ranks: int) -> _Slot:
-        if not self._free:
+    def _take_slot(self, rows: int, summed: bool) -> _Slot:
+        free = self._free[summed]
+        if not free:
             with torch.inference_mode(False):
-                block = torch.empty(_SLOTS_AT_ONCE, ranks, HEADER_WORDS, dtype=torch.float64, device="cpu").pin_memory()
+                block = torch.empty(_SLOTS_AT_ONCE, rows, HEADER_WORDS, dtype=torch.float64, device="cpu").pin_memory()
                 self._blocks.append(block)
-                self._free = [_Slot(pinned, pinned.numpy()) for pinned in block]
-        slot = self._free.pop()
+                free += [_Slot(pinned, pinned.numpy(), summed) for pinned in block]
+        slot = free.pop()
         slot.headers.fill(_NOT_YET)
         return slot
 
@@ -97,14 +97,20 @@ class LateCheck:
             while self._pending:
                 slot, envelope, wait = self._pending[0]
                 seen = slot.headers.tobytes()
-                if seen != envelope.agreed:
+                expected = (
+                    (len(group.ranks) * checksum_of(envelope.prefix)).tobytes() if slot.summed else envelope.agreed
+                )
+                if seen != expected:
                     headers = np.frombuffer(seen).reshape(slot.headers.shape)
                     if _NOT_YET in headers:
                         wait.check()
                         return
-                    group.check_headers(headers)
+                    if slot.summed:
+                        group.check_summed_headers(envelope, headers[0])
+                    else:
+                        group.check_headers(headers)
                 self._pending.popleft()
-                self._free.append(slot)
+                self._free[slot.summed].append(slot)
         except SyncError as error:
             self._pending.clear()
             if group.fault is None:

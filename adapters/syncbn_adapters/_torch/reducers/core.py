@@ -25,6 +25,9 @@ from .base import Pooled, Reducer
 class CoreReducer(Reducer):
     """NumPy's warnings are off in here: a non-finite batch is the loss scaler's business."""
 
+    def __init__(self, input_dtype: torch.dtype) -> None:
+        self._in_float64 = input_dtype == torch.float64
+
     @abstractmethod
     def _array(self, tensor: Tensor) -> Array:
         """Its values, with no gradient."""
@@ -38,7 +41,7 @@ class CoreReducer(Reducer):
 
     @abstractmethod
     def _exchange(self, group: Group, envelope: Envelope, count: Array, first: Array, second: Array) -> Array:
-        """The group's messages, one a row."""
+        """The group's messages, one a row, or the one that pools them."""
 
     def pool_moments(
         self,

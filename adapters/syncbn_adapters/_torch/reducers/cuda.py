@@ -38,6 +38,7 @@ class CudaReducer(Reducer):
         self._length = message_length(self._width)
         self._device = x.device
         self._dtype = working_dtype(x)
+        self._in_float64 = x.dtype == torch.float64
         self._code = DTYPE_CODES[self._dtype]
 
     def pool_moments(
@@ -53,7 +54,7 @@ class CudaReducer(Reducer):
     ) -> Tensor:
         width, kernel = self._width, self._moments_kernel
         own_words, partial_words = STATISTICS_ROWS * width, 0 if kernel is None else kernel.partial_words
-        sizes = (own_words, self._length, 0 if group.alone else len(group.ranks) * self._length, partial_words)
+        sizes = (own_words, self._length, self._room_words(group, envelope, x), partial_words)
         buffer = x.new_empty(sum(sizes), dtype=torch.float64)
         _, message, room, partials = buffer.split_with_sizes(sizes)
         if sum(sizes) <= _MOST_WORDS_KEPT:
@@ -94,7 +95,7 @@ class CudaReducer(Reducer):
         bias: Tensor | None,
     ) -> Pooled:
         width, (sum_dy, sum_centred) = self._width, local
-        sizes = (2 * width, self._length, 0 if group.alone or envelope is None else len(group.ranks) * self._length)
+        sizes = (2 * width, self._length, self._room_words(group, envelope, sum_dy))
         buffer = sum_dy.new_empty(sum(sizes), dtype=torch.float64)
         _, message, room = buffer.split_with_sizes(sizes)
 
@@ -121,6 +122,12 @@ class CudaReducer(Reducer):
         mean_dy, slope = buffer.view(self._dtype).as_strided((2, width), (width, 1)).unbind()
         return GradientFactors(statistics.scale, mean_dy, slope), gradients[0], gradients[1]
 
+    def _room_words(self, group: Group, envelope: Envelope | None, like: Tensor) -> int:
+        """For the gathered rows. A sum needs none, as it takes the message's place."""
+        if envelope is None or group.alone or group.sums(envelope, like, self._in_float64):
+            return 0
+        return len(group.ranks) * self._length
+
     def _exchange(
         self,
         group: Group,
@@ -131,12 +138,13 @@ class CudaReducer(Reducer):
         fields: tuple[float, ...],
     ) -> tuple[Tensor, tuple[int, ...]]:
         """Pack and send. Returns the rows, and the fields that describe them to a kernel."""
-        header, rows, pinned = 0, message, None
+        header, rows, pinned, addends = 0, message, None, 0
         if envelope is not None and not group.alone:
-            header = header_on_device(envelope, self._device, torch.float64).data_ptr()
-        self._launch(packer, 1, message.data_ptr(), header, self._width, *fields)
+            addends = 0 if room.numel() else len(group.ranks)
+            header = header_on_device(envelope, self._device, torch.float64, bool(addends)).data_ptr()
+        self._launch(packer, 1, message.data_ptr(), header, self._width, addends, *fields)
         if envelope is not None and header:
-            rows, pinned = start_exchange(group, envelope, message, room)
+            rows, pinned = start_exchange(group, envelope, message, room, self._in_float64, bool(addends))
             rows = rows.contiguous()
-        ranks = rows.numel() // self._length
-        return rows, (rows.data_ptr(), ranks, self._width, 0 if pinned is None else pinned.data_ptr())
+        ranks, address = rows.numel() // self._length, 0 if pinned is None else pinned.data_ptr()
+        return rows, (rows.data_ptr(), ranks, self._width, address, addends, header)

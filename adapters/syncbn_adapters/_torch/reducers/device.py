@@ -12,8 +12,10 @@ from typing import final
 import torch
 from torch import Tensor
 
+from syncbn_core import Moments
 from syncbn_core.arrays import Array, cast
-from syncbn_core.message import CHECKED_WORDS, HEADER_WORDS, write_message
+from syncbn_core.message import CHECKED_WORDS, HEADER_WORDS, WITH_MOMENTS, read_moments, write_message
+from syncbn_core.summed import as_addends, from_total
 
 from ..._sync.envelope import Envelope
 from ..._sync.group import Group
@@ -36,8 +38,29 @@ class DeviceReducer(CoreReducer):
         return cast(count, dtype) if isinstance(count, Tensor) else torch.full_like(first[0], count), first, second
 
     def _exchange(self, group: Group, envelope: Envelope, count: Array, first: Array, second: Array) -> Array:
+        if group.sums(envelope, first, self._in_float64):
+            parts = (cast(part, torch.float64) for part in (count, first, second))
+            return cast(_add_up(group, envelope, *parts), first.dtype)[None]
         header = header_on_device(envelope, first.device, first.dtype)
-        rows, pinned = start_exchange(group, envelope, write_message(header, count.reshape(1), first, second), None)
+        message = write_message(header, count.reshape(1), first, second)
+        rows, pinned = start_exchange(group, envelope, message, None, self._in_float64)
         if pinned is not None:
-            pinned[: len(rows)].copy_(rows[:, :HEADER_WORDS], non_blocking=True)
+            pinned.copy_(rows[:, :HEADER_WORDS], non_blocking=True)
         return torch.where((rows[:, :CHECKED_WORDS] == rows[:1, :CHECKED_WORDS]).all(), rows, math.nan)
+
+
+def _add_up(group: Group, envelope: Envelope, count: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """The one message that pools the group's."""
+    addends, has_moments = len(group.ranks), envelope.header.direction in WITH_MOMENTS
+    checksum = header_on_device(envelope, first.device, torch.float64, summed=True)
+    if has_moments:
+        count, first, second = as_addends(Moments(count, first, second))
+    addend = write_message(checksum, count.reshape(1), first, second)
+    total, pinned = start_exchange(group, envelope, addend, None, in_float64=False, summed=True)
+    if pinned is not None:
+        pinned.copy_(total[None, :HEADER_WORDS], non_blocking=True)
+    agreed = (total[:CHECKED_WORDS] == addends * checksum[:CHECKED_WORDS]).all()
+    if has_moments:
+        count, means, m2 = from_total(read_moments(total[None], len(first)), addends)
+        total = write_message(checksum, count, means[0], m2[0])
+    return torch.where(agreed, total, math.nan)

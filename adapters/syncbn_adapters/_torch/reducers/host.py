@@ -33,4 +33,4 @@ class HostReducer(CoreReducer):
         return np.float64(int(count)), on_host(first), on_host(second)
 
     def _exchange(self, group: Group, envelope: Envelope, count: Array, first: Array, second: Array) -> Array:
-        return group.exchange(envelope, write_message(envelope.words, [count], first, second))
+        return group.exchange(envelope, write_message(envelope.words, [count], first, second), self._in_float64)
