@@ -46,7 +46,7 @@ class UsersGroup(NamedTuple):
 class Wait:
     """The clock of one collective. A transport calls `check` about ten times a second while it is blocked."""
 
-    __slots__ = ("_lost_error", "_next_report", "_start", "advice", "ask_around", "call", "rank", "ranks", "timeout")
+    __slots__ = ("_lost_error", "_next_report", "_ranks", "_start", "advice", "ask_around", "call", "rank", "timeout")
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Wait:
         self.call = call
         self._lost_error = lost_error
         self.rank = rank
-        self.ranks = ranks
+        self._ranks = ranks
         self.timeout = timeout
         self._start = time.monotonic()
         self._next_report = REPORT_EVERY
@@ -76,7 +76,7 @@ class Wait:
         if waited < due:
             return
         missing = missing or heard_of
-        late = self._name(missing) if missing else f"its group ({list_ranks(self.ranks)})"
+        late = self._name(missing) if missing else f"its group ({list_ranks(self._ranks)})"
         report = f"rank {self.rank} has waited {waited:.0f} s for {late} in {self.call}."
         cause = self.advice.with_order(self.advice.other_steps)
         if waited >= self.timeout:
@@ -103,7 +103,7 @@ class Wait:
         return self._lost_error(f"rank {self.rank} cannot finish {self.call}, as a peer has failed: {failure}")
 
     def _name(self, members: Sequence[int]) -> str:
-        return list_ranks(self.ranks[member] for member in members)
+        return list_ranks(self._ranks[member] for member in members)
 
 
 class Collective(ABC):

@@ -70,8 +70,7 @@ class _World(World):
         self._has_arrived = False
         self._everyone: Channel | None = None
         self._splits: dict[tuple[tuple[Ranks, ...], timedelta], Channel] = {}
-        self._has_store = dist.get_backend() not in ("mpi", "fake")
-        self.noticeboard = StoreNoticeboard() if self._has_store else None
+        self.noticeboard = None if dist.get_backend() in ("mpi", "fake") else StoreNoticeboard()  # those have no store
         _when_destroyed(dist.group.WORLD, self.end)
 
     def end(self) -> None:
@@ -99,7 +98,7 @@ class _World(World):
 
     def _await_everyone(self, wait: Wait) -> None:
         """With a clock, whereas `new_group` would block without a word, and deaf to Ctrl-C."""
-        if not self._has_store:
+        if self.noticeboard is None:
             return
         store = default_store()
         if not self._has_arrived:

@@ -13,6 +13,7 @@ from syncbn_core import SyncError
 from syncbn_core.collective import UnequalSizes, UsersGroup, Wait, World
 from syncbn_core.errors import Advice, add_context
 from syncbn_core.message import pack_bytes, unpack_bytes
+from syncbn_core.scope import Ranks
 from syncbn_core.settings import Settings
 
 _NOTE_BYTES = 600  # every set-up round has this size, so that any two of them can meet
@@ -23,14 +24,21 @@ class Meeting:
     """Of the whole job, or of the user's group. Making it is a collective."""
 
     def __init__(
-        self, world: World, given: UsersGroup | None, settings: Settings, advice: Advice, caller: object, device: Any
+        self,
+        world: World,
+        given: UsersGroup | None,
+        ranks: Ranks,
+        settings: Settings,
+        advice: Advice,
+        caller: object,
+        device: Any,
     ) -> None:
         self.world = world
         self.given = given
         self.settings = settings
         self.advice = advice
         self.device = device
-        self.ranks = tuple(range(world.size)) if given is None else given.ranks
+        self.ranks = ranks
         self._caller = caller
         self.channel = world.connect(given, device, self.wait())
 

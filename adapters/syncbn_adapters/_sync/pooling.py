@@ -65,8 +65,9 @@ class Sum:
         if self._header.direction not in WITH_MOMENTS:
             return np.concatenate((words, total[COUNT:]))
         with np.errstate(all="ignore"):
-            count, mean, m2 = from_total(self._read(total), self._addends)
-            if total[_IN_FLOAT64] or (m2 < _FEWEST_DIGITS * self._read(total).m2).any():
+            sums = self._read(total)
+            count, mean, m2 = from_total(sums, self._addends)
+            if total[_IN_FLOAT64] or (m2 < _FEWEST_DIGITS * sums.m2).any():
                 # About the mean that has just been found, nothing cancels.
                 _, offset, m2 = from_total(self._read(self._allreduce(self._addend(about=mean))), self._addends)
                 mean = mean + offset

@@ -82,7 +82,7 @@ def _set_up(runtime: Runtime, world: World, request: Request, scope: Scope, call
         )
     if request.scope is not None:
         check_divides(scope, len(ranks))
-    meeting = Meeting(world, given, settings, advice, caller, device)
+    meeting = Meeting(world, given, ranks, settings, advice, caller, device)
     nodes, name = _introduce(meeting, scope)
     # Only now, so that a size which reached only some ranks leaves none of the others waiting.
     check_divides(scope, len(ranks), "SYNCBN_SCOPE")
