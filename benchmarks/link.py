@@ -19,12 +19,11 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from syncbn_adapters._sync import group
 
-from .launch import on_ranks, pin, variables
-from .runtimes import launch
+from .launch import on_ranks, variables
+from .runtimes import as_rank, launch, layer_over
 from .timing import Gather, Row, over_gloo, race
 from .work import Activations, Run, resnet50_shapes, stack
 
@@ -72,14 +71,9 @@ def _race(work: str, runs: dict[str, Run], gather: Gather, settling_runs: int = 
 
 
 def levels(adapter: Any, gather: Gather) -> Iterator[Row]:
-    def layer(transport: str, scope: str, width: int) -> nn.Module:
-        with variables(SYNCBN_TRANSPORT=transport):
-            made: nn.Module = adapter.SyncBatchNorm(width, scope=scope)
-        return made
-
     data = Activations(resnet50_shapes())
     kinds = {ONE_LEVEL: ("runtime", "global"), TWO_LEVELS: ("auto", "global"), NODE_SCOPE: ("auto", "node")}
-    runs = {name: stack(data, functools.partial(layer, *kind)) for name, kind in kinds.items()}
+    runs = {name: stack(data, functools.partial(layer_over, adapter, *kind)) for name, kind in kinds.items()}
     is_byteps = adapter.__name__.endswith("byteps")
     yield _race("ResNet-50's 53 layers", runs, gather, _BYTEPS_FORGETS_AFTER * is_byteps)
 
@@ -105,28 +99,18 @@ def _limit_the_rate(megabits: str) -> None:
 
 def _main(work: str, runtime: str, layout: str, megabits: str, output: str) -> None:
     measure = {"levels": levels, "threshold": threshold}[work]
-    adapter = importlib.import_module(f"syncbn_adapters.{runtime}")
-    if runtime == "torch_distributed":
-        nodes = [str(node) for node, size in enumerate(layout.split("+")) for _ in range(int(size))]
-
-        def on_its_node() -> Iterator[Row]:
-            os.environ["GROUP_RANK"] = nodes[dist.get_rank()]
-            return measure(adapter, over_gloo)
-
-        _limit_the_rate(megabits)
-        Path(output).write_text(json.dumps(on_ranks(on_its_node, len(nodes))))
+    if runtime != "torch_distributed":
+        as_rank(runtime, measure, output, prepare=lambda: _limit_the_rate(megabits))
         return
-    library = importlib.import_module(f"{runtime}.torch")
-    library.init()
-    pin(library.rank())
-    if library.rank() == 0:
-        _limit_the_rate(megabits)
-    gather = functools.partial(adapter.allgather, scope="global")
-    rows = list(measure(adapter, gather))
-    if library.rank() == 0:
-        Path(output).write_text(json.dumps(rows))
-    gather(torch.zeros(1))  # so that no rank shuts the runtime down under another
-    library.shutdown()
+    adapter = importlib.import_module(f"syncbn_adapters.{runtime}")
+    nodes = [str(node) for node, size in enumerate(layout.split("+")) for _ in range(int(size))]
+
+    def on_its_node() -> Iterator[Row]:
+        os.environ["GROUP_RANK"] = nodes[dist.get_rank()]
+        return measure(adapter, over_gloo)
+
+    _limit_the_rate(megabits)
+    Path(output).write_text(json.dumps(on_ranks(on_its_node, len(nodes))))
 
 
 if __name__ == "__main__":

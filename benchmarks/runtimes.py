@@ -9,15 +9,16 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from .figures import PLAIN, SYNCBN
 from .launch import pin, variables
-from .timing import Row, race
+from .timing import Gather, Row, race
 from .work import Activations, resnet50_shapes, stack
 
 NAMES = {"horovod": "Horovod", "byteps": "BytePS"}
@@ -55,31 +56,43 @@ def launch(runtime: str, node_sizes: Sequence[int], module: str, *arguments: str
     return rows
 
 
-def _rank(runtime: str, rounds: str, seconds: str, output: str) -> None:
-    library, adapter = (
-        importlib.import_module(f"{runtime}.torch"),
-        importlib.import_module(f"syncbn_adapters.{runtime}"),
-    )
+def as_rank(
+    runtime: str,
+    measure: Callable[[Any, Gather], Iterable[Row]],
+    output: str,
+    prepare: Callable[[], None] = lambda: None,
+) -> None:
+    """One rank of a `launch` under Horovod or BytePS. `measure` gets the adapter, after rank 0 has run `prepare`."""
+    library, adapter = map(importlib.import_module, (f"{runtime}.torch", f"syncbn_adapters.{runtime}"))
     library.init()
     pin(library.rank())
-
-    def ours(transport: str, width: int) -> nn.Module:
-        with variables(SYNCBN_TRANSPORT=transport):
-            layer: nn.Module = adapter.SyncBatchNorm(width, scope="global")
-        return layer
-
-    data = Activations(resnet50_shapes())
-    contenders = {
-        PLAIN: stack(data, nn.BatchNorm2d),
-        SYNCBN: stack(data, functools.partial(ours, "auto")),
-        f"syncbn over {NAMES[runtime]}": stack(data, functools.partial(ours, "runtime")),
-    }
-    gather = functools.partial(adapter.allgather, scope="global")
-    row = race(f"ResNet-50's 53 layers under {NAMES[runtime]}", contenders, int(rounds), gather, float(seconds))
     if library.rank() == 0:
-        Path(output).write_text(json.dumps([row]))
+        prepare()
+    gather = functools.partial(adapter.allgather, scope="global")
+    rows = list(measure(adapter, gather))
+    if library.rank() == 0:
+        Path(output).write_text(json.dumps(rows))
     gather(torch.zeros(1))  # so that no rank shuts the runtime down under another
     library.shutdown()
+
+
+def layer_over(adapter: Any, transport: str, scope: str, width: int) -> nn.Module:
+    with variables(SYNCBN_TRANSPORT=transport):
+        layer: nn.Module = adapter.SyncBatchNorm(width, scope=scope)
+    return layer
+
+
+def _rank(runtime: str, rounds: str, seconds: str, output: str) -> None:
+    def measure(adapter: Any, gather: Gather) -> Iterable[Row]:
+        data = Activations(resnet50_shapes())
+        contenders = {
+            PLAIN: stack(data, nn.BatchNorm2d),
+            SYNCBN: stack(data, functools.partial(layer_over, adapter, "auto", "global")),
+            f"syncbn over {NAMES[runtime]}": stack(data, functools.partial(layer_over, adapter, "runtime", "global")),
+        }
+        yield race(f"ResNet-50's 53 layers under {NAMES[runtime]}", contenders, int(rounds), gather, float(seconds))
+
+    as_rank(runtime, measure, output)
 
 
 if __name__ == "__main__":
