@@ -37,8 +37,9 @@ def test_groups_that_cut_through_nodes(job):
 
 
 def test_a_node_with_no_values(job):
-    for empty in set(job.nodes) if len(set(job.nodes)) > 1 else ():
-        batches = [make_batch(rank, (3 * (node != empty), 3, 4), mean=50.0) for rank, node in enumerate(job.nodes)]
+    nodes = job.nodes if len(set(job.nodes)) > 1 else job.everyone  # on one node, each rank in turn
+    for empty in set(nodes):
+        batches = [make_batch(rank, (3 * (node != empty), 3, 4), mean=50.0) for rank, node in enumerate(nodes)]
         check_step(job, randomise(job.layer()), batches)
 
 

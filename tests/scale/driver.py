@@ -1,19 +1,17 @@
 """The rig's driver for one real torchrun on each node."""
 
-import collections
 import os
 
 from tests.rig.torch_driver import ADAPTER, distribute, nodes  # noqa: F401
 from tests.rig.torchrun import launchers
+from tests.runtimes.launched.job import node_sizes
 
 LAYOUTS = ["2+2", "3+1", "3+1 summed"]
 SWEEPS = {"kernels": ("SYNCBN_KERNELS", ["native"])}  # the other sets send the same messages
 
 
 def launch(layout, worker):
-    return [
-        ([*launcher, "--no-python", *worker], {}) for launcher in launchers(collections.Counter(nodes(layout)).values())
-    ]
+    return [([*launcher, "--no-python", *worker], {}) for launcher in launchers(node_sizes(layout))]
 
 
 def start(folder):
