@@ -11,7 +11,7 @@ from tests.rig.oracle import make_batch
 @pytest.mark.layout("2+2")
 @pytest.mark.sweep("kernels")
 def test_groups_before_and_after_the_first_step(job):
-    job.set(SYNCBN_TIMEOUT="1357")  # so that no earlier test has set these groups up
+    job.forget_groups()
     model = nn.Sequential(*(job.layer(scope=scope) for scope in ("global", "node", 2, 1)))
     pair = [rank for rank in job.everyone if rank // 2 == job.rank // 2]
     groups = [tuple(ranks) for ranks in (job.everyone, job.my_node, pair, [job.rank])]

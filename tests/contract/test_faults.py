@@ -114,20 +114,18 @@ def test_allgathers_of_different_shapes(job):
     ],
 )
 def test_ranks_that_disagree_on_a_variable(job, variable, value):
-    job.set(SYNCBN_TIMEOUT="1234")  # settings that no other test has had, so that there is a set-up
+    job.forget_groups()
     with pytest.MonkeyPatch.context() as patch:
         if job.rank == 1:
             patch.setenv(variable, value)
         layer = job.layer(scope=None)
-    job.set(SYNCBN_TIMEOUT="")
     assert_fault(job, [layer], lambda: layer(batch(job)), f"disagree on {variable}", f"{value} on rank 1")
 
 
 @pytest.mark.sweep()
 def test_ranks_that_disagree_on_the_scope(job):
-    job.set(SYNCBN_TIMEOUT="1234")
+    job.forget_groups()
     layer = job.layer(scope="node" if job.rank else "global")
-    job.set(SYNCBN_TIMEOUT="")
     assert_fault(job, [layer], lambda: layer(batch(job)), "disagree on scope", "global on rank 0")
 
 

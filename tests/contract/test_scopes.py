@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from syncbn_core import SyncError
-from syncbn_core.collective import Directory
 from tests.rig.oracle import TOLERANCE, assert_close, check_step, exact, make_batch, randomise, unequal_batches
 
 pytestmark = pytest.mark.sweep("transport")
@@ -36,6 +35,7 @@ def test_the_global_flag(job, value, is_global):
 @pytest.mark.sweep()
 @pytest.mark.parametrize("value", ["node", "global", "2"])
 def test_the_scope_variable_serves_layers_without_a_scope(job, value):
+    job.forget_groups()  # or the warning would be spent
     job.set(SYNCBN_SCOPE=value)
     group = {"node": job.my_node, "global": job.everyone, "2": block_of(job, 2)}[value]
     with warnings.catch_warnings():
@@ -130,10 +130,9 @@ def test_merge_running_stats_includes_the_spread_of_the_means(job):
 @pytest.mark.sweep()
 @pytest.mark.parametrize("scope", [None, "node"])
 def test_nodes_of_one_rank_are_reported_once(job, scope):
-    job.set(SYNCBN_NODE=f"pod {job.rank} {scope}")
-    runtime = job.api.SyncBatchNorm._runtime
-    # The job has other tests behind it, and each warning is given once in a job.
-    with mock.patch.object(runtime.world(), "directory", Directory()), warnings.catch_warnings(record=True) as caught:
+    job.set(SYNCBN_NODE=f"pod {job.rank}")
+    job.forget_groups()
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
             check_step(job, job.layer(scope=scope), unequal_batches(job), [job.rank])

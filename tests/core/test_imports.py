@@ -41,28 +41,54 @@ def test_a_checkout_that_is_not_installed_knows_its_version():
     assert re.match(r"\d+\.\d+\.\d+", result.stdout), result.stderr
 
 
-def imports_of(path, root):
-    """The modules that a file imports from its own package, at any depth of indentation."""
-    package = ".".join(path.relative_to(root.parent).parts[:-1])
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (source, *(f"{source}.{alias.name}" for alias in node.names))
+def import_graph(root):
+    """For each file under `root`, the files there that it imports, at any depth of indentation."""
+    root = Path(__file__).parents[2] / root
+    paths = {
+        ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in root.rglob("*.py")
+    }
+    graph = collections.defaultdict(set)
+    for path in paths.values():
+        package = ".".join(path.relative_to(root.parent).parts[:-1])
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                graph[path] |= {paths.get(f"{source}.{alias.name}") or paths.get(source) for alias in node.names}
+        graph[path] -= {None, path}  # the compiled extension has no such file
+    assert sum(map(len, graph.values())) > len(graph)
+    return graph
+
+
+def assert_no_circle(graph):
+    graphlib.TopologicalSorter(graph).prepare()  # names the circle, if there is one
+
+
+def between_folders(files):
+    folders = collections.defaultdict(set)
+    for path, imported in files.items():
+        folders[path.parent] |= {other.parent for other in imported} - {path.parent}
+    return folders
 
 
 @pytest.mark.parametrize("root", ["syncbn_core", "adapters/syncbn_adapters"])
-def test_imports_run_one_way(root):
-    root = Path(__file__).parents[2] / root
-    paths = {".".join(path.relative_to(root.parent).with_suffix("").parts): path for path in root.rglob("*.py")}
-    files = {name: set(imports_of(path, root)) & paths.keys() for name, path in paths.items()}
-    folders = collections.defaultdict(set)
-    for name, imported in files.items():
-        own = name.rpartition(".")[0]
-        others = (other.rpartition(".")[0] for other in imported)
-        folders[own] |= {other for other in others if not own.startswith(other) and not other.startswith(own)}
-    assert sum(map(len, files.values())) > len(files)
-    for graph in (files, folders):
-        graphlib.TopologicalSorter(graph).prepare()  # names the circle, if there is one
+def test_imports_run_one_way_between_files(root):
+    assert_no_circle(import_graph(root))
+
+
+def test_imports_run_one_way_between_folders_side_by_side():
+    folders = between_folders(import_graph("adapters/syncbn_adapters"))
+    assert_no_circle(
+        {
+            own: {other for other in others if own not in other.parents and other not in own.parents}
+            for own, others in folders.items()
+        }
+    )
+
+
+@pytest.mark.xfail(raises=graphlib.CycleError, strict=True, reason="_torch and its subfolders import each other")
+def test_imports_run_one_way_between_all_folders():
+    assert_no_circle(between_folders(import_graph("adapters/syncbn_adapters")))
 
 
 def test_a_missing_framework_says_how_to_get_it():

@@ -17,7 +17,7 @@ def said_by_any_rank(job, action):
 
 
 def test_shared_memory_is_missed_only_once_a_host_tensor_is_sent(job):
-    job.set(SYNCBN_TIMEOUT="1002")  # settings that no other test has had, so that there is a set-up
+    job.forget_groups()
     with mock.patch.object(_native, "extension", None), mock.patch.object(segment, "MISSING", "it was not built"):
         layer = randomise(job.layer())
         said = said_by_any_rank(job, lambda: check_step(job, layer, unequal_batches(job)))

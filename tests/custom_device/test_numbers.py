@@ -64,7 +64,7 @@ def test_the_users_own_process_group(job):
 
 
 def test_a_large_group_with_or_without_an_allreduce(job):
-    job.set(SYNCBN_TIMEOUT="801")  # new settings, so that there is a set-up
+    job.forget_groups()
     with mock.patch.object(_group, "ALLREDUCE_ABOVE", 1):
         check_step(job, randomise(job.layer()), unequal_batches(job))
 
@@ -94,7 +94,7 @@ def test_allgather_is_exact(job, scope, on_device):
         values[0, :2] = torch.tensor([-0.0, float("inf")])
         return values, values.bfloat16().t(), values > 0, values[1, 1], values[:0], torch.tensor([2**62 + rank])
 
-    job.set(SYNCBN_TIMEOUT=str(900 + on_device))  # new settings, so that these tensors are the set-up's only clue
+    job.forget_groups()  # so that these tensors are the set-up's only clue
     group = job.everyone if scope == "global" else job.my_node
     for mine, *theirs in zip(tensors(job.rank), *map(tensors, group)):
         mine = mine.to(job.device) if on_device else mine

@@ -96,11 +96,11 @@ def test_a_large_group_adds_up_unless_its_input_is_float64(job, dtype, allreduce
 @pytest.mark.sweep("kernels")
 @pytest.mark.parametrize("has_store", [True, False])
 def test_backward_passes_of_different_layers_in_a_sum_give_nan_then_an_error(job, has_store):
+    job.forget_groups()  # the fault ends its group
     layers = [job.layer(name=name) for name in ("head", "neck")]
     x = make_batch(job.rank, (2, 3)).x.cuda().requires_grad_()
     world = layers[0]._runtime.world()
     with (
-        mock.patch.object(world, "directory", collective.Directory()),  # the fault ends its group
         mock.patch.object(world, "noticeboard", world.noticeboard if has_store else None),
         logged() as messages,
     ):

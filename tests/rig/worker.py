@@ -16,8 +16,10 @@ from unittest import mock
 
 import torch
 
+from syncbn_adapters._native import extension
 from syncbn_adapters._sync import group as _group
 from syncbn_adapters._sync.group import Group
+from syncbn_core.collective import Directory
 from tests.rig.cluster import TEST_LIMIT
 
 
@@ -34,6 +36,7 @@ class Job:
         self.size = len(self.nodes)
         self.everyone = list(range(self.size))
         self.my_node = [other for other in self.everyone if self.nodes[other] == self.nodes[rank]]
+        self.cleanups = contextlib.ExitStack()  # closed after each test
         self._connection = connection
 
     def layer(self, width=3, *args, **options):
@@ -56,19 +59,42 @@ class Job:
         self._connection.send(("passed", None))
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def forget_groups(self):
+        """For the rest of this test the job has had no set-up and no warning. Later tests get their groups back."""
+        world = self.api.SyncBatchNorm._runtime.world()
+        self.cleanups.enter_context(mock.patch.object(world, "directory", Directory()))
+
     @contextlib.contextmanager
     def traffic(self):
-        """The length of each vector that a group sends in this block. Set-up is not counted."""
+        """The length of each vector that is sent in this block, by whichever route. Set-up is not counted."""
         lengths, send = [], Group.send
 
         def counted(group, operation, envelope, vector):
             lengths.append(len(vector))
             return send(group, operation, envelope, vector)
 
-        # Without its shortcut the extension hands every message to the group.
-        no_shortcut = property(lambda group: None, lambda group, member: vars(group).update(shortcut=member))
-        with mock.patch.object(Group, "send", counted), mock.patch.object(Group, "shortcut", no_shortcut, create=True):
+        with (
+            mock.patch.object(Group, "send", counted),
+            mock.patch.object(extension, "forward", _counting_posts(extension.forward, lengths)),
+            mock.patch.object(extension, "backward", _counting_posts(extension.backward, lengths)),
+        ):
             yield lengths
+
+
+def _counting_posts(native_step, lengths):
+    """The usual step gathers through shared memory by itself, where only the segment's own count shows it."""
+
+    def counted(layout, threads, x, mask, statistics, peers, *rest):
+        member = peers and peers[1]
+        if member is None:
+            return native_step(layout, threads, x, mask, statistics, peers, *rest)
+        (first, _), known = extension.last_post(member), len(lengths)
+        native_step(layout, threads, x, mask, statistics, peers, *rest)
+        last, size = extension.last_post(member)
+        if len(lengths) == known:  # else it turned to the group, which has counted
+            lengths.extend([size // 8] * ((last - first) % 2**32))
+
+    return counted
 
 
 def main(driver_name, layout, folder):
@@ -89,7 +115,7 @@ def main(driver_name, layout, folder):
             os._exit(0)  # a runtime's own shutdown would wait for peers that may be gone
         faulthandler.dump_traceback_later(TEST_LIMIT - 5)  # shows where a test hangs
         try:
-            with mock.patch.dict(os.environ, variables), warnings.catch_warnings():
+            with mock.patch.dict(os.environ, variables), warnings.catch_warnings(), job.cleanups:
                 torch.manual_seed(0)
                 getattr(importlib.import_module(module), function)(job=job, **arguments)
         except BaseException:

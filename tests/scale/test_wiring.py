@@ -47,7 +47,7 @@ def test_the_users_group_takes_two_levels_with_no_new_group_and_no_other_rank(jo
 
 
 def test_a_runtime_without_groups_pools_each_groups_part_of_a_node(job):
-    job.set(SYNCBN_TIMEOUT="701")
+    job.forget_groups()
     world, group = job.api.SyncBatchNorm._runtime.world(), job.everyone[job.rank // 3 * 3 :][:3]
     layer = randomise(job.layer(scope=3, name=f"of ranks {group}"))
     with mock.patch.multiple(world, split=lambda *_: None, splits_freely=False):
@@ -65,7 +65,7 @@ def test_a_runtime_without_groups_pools_each_groups_part_of_a_node(job):
 
 
 def test_a_node_without_shared_memory_leaves_the_others_theirs(job):
-    job.set(SYNCBN_TIMEOUT="702")
+    job.forget_groups()
     layer = randomise(job.layer())
     failure = OSError(28, "No space left on device") if job.rank == 3 else None
     with (

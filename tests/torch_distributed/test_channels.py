@@ -50,7 +50,8 @@ def test_ddp_with_a_parameter_that_only_one_rank_uses(job):
 
 
 def test_the_default_group_carries_nothing_unless_it_was_given(job):
-    job.set(SYNCBN_TRANSPORT="runtime", SYNCBN_NODE="so that there is a set-up")
+    job.forget_groups()
+    job.set(SYNCBN_TRANSPORT="runtime")
     for layer in (job.layer(), job.api.convert(nn.SyncBatchNorm(3))):
         [group] = groups_used(lambda layer=layer: check_step(job, layer, unequal_batches(job)))
         assert group not in (None, dist.group.WORLD)

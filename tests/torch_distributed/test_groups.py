@@ -123,7 +123,7 @@ def test_on_the_runtime_too_nodes_need_not_keep_in_step(job):
 
 @pytest.mark.parametrize(("broken", "rank"), [("SharedMemory", 1), ("create_segment", 0)])
 def test_one_rank_without_shared_memory_takes_its_group_to_the_runtime(job, broken, rank):
-    job.set(SYNCBN_NODE=f"{broken} {job.nodes[job.rank]}")
+    job.forget_groups()
     layer = job.layer(scope="node")
     with warnings.catch_warnings(record=True) as caught, pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("always")
@@ -140,6 +140,7 @@ def test_one_rank_without_shared_memory_takes_its_group_to_the_runtime(job, brok
 
 
 def test_the_segment_has_no_name_once_all_have_attached(job):
+    job.forget_groups()
     job.set(SYNCBN_NODE="one node")
     with mock.patch.object(wiring, "SharedMemory", wraps=wiring.SharedMemory) as attach:
         check_step(job, job.layer(), unequal_batches(job))
@@ -148,7 +149,7 @@ def test_the_segment_has_no_name_once_all_have_attached(job):
 
 @pytest.mark.parametrize("has_allreduce", [True, False])
 def test_a_large_group_takes_an_allreduce_each_way_if_there_is_one(job, has_allreduce):
-    job.set(SYNCBN_NODE=f"{has_allreduce} {job.rank}")
+    job.set(SYNCBN_NODE=str(job.rank))
     layer = randomise(job.layer(process_group=dist.new_group()))
     refusal = None if has_allreduce else RuntimeError("Backend does not support allreduce")
     with (

@@ -93,5 +93,8 @@ def allgather(
 ) -> tuple[list[int], list[bytes]] | None:
     """Fill `out`, or if the payloads differ in size, return each one's byte count and first bytes."""
 
+def last_post(member: _Member, /) -> tuple[int, int]:
+    """The number of the member's latest round, modulo 2**32, and the bytes that it sent in it."""
+
 def has_left(member: _Member, /) -> bool: ...
 def detach(member: _Member, /) -> None: ...

@@ -11,7 +11,8 @@ from tests.runtimes.launched.job import module_command, run_job
 
 
 def test_async_mode_is_refused(job):
-    job.set(BYTEPS_ENABLE_ASYNC="1", SYNCBN_TIMEOUT="555")  # settings that no other test has had, for a set-up
+    job.forget_groups()
+    job.set(BYTEPS_ENABLE_ASYNC="1")
     with pytest.raises(SyncError, match="BYTEPS_ENABLE_ASYNC is set"):
         job.layer()(torch.ones(2, 3))
 

@@ -34,6 +34,7 @@ def test_no_set_is_made_where_shared_memory_serves(job):
 
 
 def test_sets_are_made_where_it_cannot_and_an_equal_one_is_reused(job):
+    job.forget_groups()  # or the warning might be spent
     job.set(SYNCBN_TRANSPORT="runtime")
     with process_sets(job, [2, 3]), warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*keep in step.*")
@@ -55,7 +56,7 @@ def test_the_users_own_sets(job):
 
 
 def test_running_statistics_are_merged_within_a_set(job):
-    job.set(SYNCBN_TIMEOUT="778")
+    job.forget_groups()
     with process_sets(job, [0, 2], [1, 3]) as mine:
         layer = job.layer(process_group=mine)
         layer.running_mean.fill_(job.rank)
@@ -64,7 +65,8 @@ def test_running_statistics_are_merged_within_a_set(job):
 
 
 def test_a_stale_object_stands_for_its_ranks_and_not_for_its_id(job):
-    job.set(SYNCBN_TRANSPORT="runtime", SYNCBN_TIMEOUT="777")
+    job.forget_groups()
+    job.set(SYNCBN_TRANSPORT="runtime")
     with process_sets(job, [0, 3], [1, 2]) as stale:
         layer = randomise(job.layer(process_group=stale))
         check_step(job, layer, unequal_batches(job), stale.ranks)

@@ -63,11 +63,11 @@ def test_different_widths_are_named_without_debug(job, scope, other_width):
 @pytest.mark.layout("2+2")
 def test_a_set_up_that_meets_a_layer(job):
     job.set(SYNCBN_TRANSPORT="runtime")  # with two levels, the ranks of a node would wait for each other instead
-    job.set(SYNCBN_TIMEOUT="4320")  # a group of its own, which the fault leaves out of step
+    job.forget_groups()  # the fault leaves its group out of step
     layer = job.layer(name="bn")
     layer(torch.randn(2, 3))
     if job.rank == 0:
-        job.set(SYNCBN_TIMEOUT="4321")
+        job.forget_groups()
         layer = job.layer(name="new")
     expected = "set-up of layer 'new' on rank 0 met another" if job.rank == 0 else "not a batch norm's on rank 0 met"
     with pytest.raises(SyncError, match=expected):

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from syncbn_core import SyncError
-from syncbn_core.collective import Directory
 from tests.rig.oracle import check_step, randomise, unequal_batches
 
 pytestmark = pytest.mark.layout("2+2")
@@ -52,8 +51,8 @@ def test_global_scope_takes_one_collective_each_way(job):
 
 def test_the_fallback_warns_once(job):
     job.set(SYNCBN_TRANSPORT="runtime")
-    world = job.api.SyncBatchNorm._runtime.world()  # which remembers that an earlier test had the warning
-    with mock.patch.object(world, "directory", Directory()), warnings.catch_warnings(record=True) as caught:
+    job.forget_groups()
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for seed in range(3):
             check_step(job, randomise(job.layer(scope="node")), unequal_batches(job, seed=seed), job.my_node)

@@ -1,7 +1,6 @@
 """Replicas out of step: NaN and untouched buffers from the graph, and names from the set-up and SYNCBN_DEBUG."""
 
 import contextlib
-import itertools
 
 import pytest
 import torch
@@ -11,13 +10,11 @@ from syncbn_adapters import xla
 from syncbn_core import SyncError
 from tests.rig.oracle import assert_unchanged, check_step, exact, make_batch, snapshot, unequal_batches
 
-_timeouts = itertools.count(1000)
-
 
 @pytest.fixture(autouse=True)
 def group_of_its_own(replica, monkeypatch):
-    """New settings make a new group, so that a fault stays in its test."""
-    monkeypatch.setenv("SYNCBN_TIMEOUT", str(next(_timeouts)))
+    """The replicas begin anew, so that a fault stays in its test."""
+    monkeypatch.setattr(xla.SyncBatchNorm._runtime, "_replicas", {})
 
 
 def batch(replica, width=3):

@@ -106,6 +106,16 @@ static PyObject *has_left(PyObject *Py_UNUSED(module), PyObject *capsule)
     return member ? PyBool_FromLong(member->closed != NULL) : NULL;
 }
 
+static PyObject *last_post(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+    Member *member = member_of(capsule);
+    if (!member)
+        return NULL;
+    const Exchange *exchange = &member->exchange;
+    unsigned long long bytes = exchange->mailboxes ? exchange_total_bytes(exchange, exchange->index) : 0;
+    return Py_BuildValue("IK", (unsigned int)exchange->round, bytes);
+}
+
 void member_release(Member *member)
 {
     member->busy = false;
@@ -322,6 +332,7 @@ PyMethodDef exchange_functions[] = {
     {"attach", attach, METH_VARARGS, NULL},
     {"allgather", allgather, METH_VARARGS, NULL},
     {"has_left", has_left, METH_O, NULL},
+    {"last_post", last_post, METH_O, NULL},
     {"detach", detach, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
