@@ -32,7 +32,7 @@ test-install: $(VENV)/has-all
 test-scale: $(VENV)/has-all
 	$(BIN)/pytest --driver tests.scale.driver tests/contract tests/scale
 
-test-cuda-emulated: $(VENV)/has-cuda
+test-cuda-emulated: $(VENV)/has-all
 	tests/cuda_emulated/run $(BIN)/python
 
 test-gpu:
@@ -58,8 +58,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 EXTRAS_demo := demo
-EXTRAS_cuda := test,test-cuda
-EXTRAS_all := demo,bench,test,lint
+EXTRAS_all := demo,bench,test,test-cuda,lint
 
 # The editable install compiles the extension, so it is redone when the C or the core changes.
 NATIVE := adapters/syncbn_adapters/_native

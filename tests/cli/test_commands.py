@@ -1,4 +1,4 @@
-"""The commands and the example, as a user starts them."""
+"""The commands and the example, as a user starts them. tests/install runs the demo."""
 
 import functools
 import json
@@ -16,21 +16,6 @@ from tests.rig.cluster import ROOT, clean_environment
 from tests.rig.torchrun import torchrun
 
 SYNCBN = str(Path(sys.executable).with_name("syncbn"))
-
-
-def test_the_demo(tmp_path):
-    result = subprocess.run(
-        [SYNCBN, "demo", "--json"], cwd=tmp_path, env=clean_environment(), capture_output=True, text=True, timeout=280
-    )
-    assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout)
-    accuracy = report["accuracy"]
-    assert accuracy["global"] >= 0.88 and accuracy["global"] >= accuracy["unsynced"] + 0.10
-    assert accuracy["node"] > accuracy["unsynced"]
-    assert set(report["kernels"].values()) == {"native"}
-    two_levels = "shared memory + torch_distributed"
-    assert report["transport"] == {"unsynced": "none", "node": "shared memory", "global": two_levels}
-    assert (tmp_path / report["plot"]).read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_example():

@@ -19,7 +19,7 @@ from tests.rig.oracle import (
     widened,
 )
 
-pytestmark = [pytest.mark.layout("2"), pytest.mark.sweep("kernels")]
+pytestmark = [pytest.mark.layout("2"), pytest.mark.sweep("kernels"), pytest.mark.layer_only]
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from tests.rig.oracle import TOLERANCE, assert_close, check_step, exact, make_batch, randomise, unequal_batches
 
-pytestmark = pytest.mark.layout("2")
+pytestmark = [pytest.mark.layout("2"), pytest.mark.layer_only]
 
 
 class Labelled(torch.Tensor):

@@ -18,7 +18,7 @@ from tests.rig.oracle import (
     unequal_batches,
 )
 
-pytestmark = pytest.mark.sweep("kernels", "transport")
+pytestmark = [pytest.mark.sweep("kernels", "transport"), pytest.mark.layer_only]
 
 
 def channels_last(x):
@@ -98,6 +98,7 @@ def test_every_combination_of_options(job):
             check_step(job, layer, unequal_batches(job, seed=seed))
 
 
+@pytest.mark.layer_only(False)
 @pytest.mark.parametrize(
     "shapes",
     [
@@ -144,6 +145,7 @@ def test_a_non_finite_batch_shows_and_spares_the_buffers(job, poison):
         check_step(job, layer, unequal_batches(job), relu="activation" in options)
 
 
+@pytest.mark.layer_only(False)
 def test_statistics_are_bit_identical_on_all_ranks(job):
     layer = job.layer(17, dtype=torch.float64)
     x = make_batch(job.rank, (job.rank + 2, 17, 5), torch.float64).x

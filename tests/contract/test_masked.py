@@ -12,7 +12,7 @@ from tests.contract.test_uneven import under
 from tests.drop_in.models import CallsFunctional
 from tests.rig.oracle import assert_close, assert_unchanged, check_step, randomise, snapshot, unequal_batches
 
-pytestmark = pytest.mark.layout("2")
+pytestmark = [pytest.mark.layout("2"), pytest.mark.layer_only]
 
 
 @pytest.mark.parametrize("kind", ["plain", "fused", "own forward"])

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.rig.oracle import make_batch, randomise
 
 pytestmark = [
+    pytest.mark.layer_only,
     pytest.mark.layout("2"),
     pytest.mark.sweep("kernels"),
     pytest.mark.filterwarnings("ignore:fuse.recompute"),

@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.rig.oracle import TOLERANCE, assert_unchanged, check_step, randomise, snapshot, unequal_batches
 
-pytestmark = pytest.mark.sweep("kernels")
+pytestmark = [pytest.mark.sweep("kernels"), pytest.mark.layer_only]
 
 VECTORS = ("weight", "bias", "running_mean", "running_var")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 
 import pytest
 import torch
@@ -10,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from syncbn_core import SyncError
 from tests.rig.oracle import assert_close, check_step, randomise, unequal_batches
+
+pytestmark = pytest.mark.layer_only
 
 
 class Recompute(torch.autograd.Function):
@@ -76,10 +77,12 @@ class Program:
 
 
 def assert_as_without_checkpoints(job, wrap, script, plain=unwrapped):
-    warnings.filterwarnings("error", message=".*recomput.*")
     ours, theirs = Program(job, wrap), Program(job, plain)
-    script(ours)
-    script(theirs)
+    with job.traffic() as sent:
+        script(ours)
+    with job.traffic() as sent_without:
+        script(theirs)
+    assert len(sent) > len(sent_without) > 0, "no recomputation synchronised"
     for x, right in zip(ours.inputs, theirs.inputs):
         if right.grad is not None:
             assert_close(x.grad, right.grad, 1e-11, "the input gradient")

@@ -8,6 +8,8 @@ from torch import nn
 
 from tests.rig.oracle import check_step, unequal_batches
 
+pytestmark = pytest.mark.layer_only
+
 
 def two_layers(job, scope):
     model = nn.Sequential(job.layer(name="first", scope=scope), job.layer(name="second", scope=scope))

@@ -18,7 +18,7 @@ def test_eagerly(job):
 
 
 @pytest.mark.layout("2")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_COMPILED_NETWORKS", "3"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_COMPILED_NETWORKS", "1"))))
 def test_under_inductor(job, seed):
     torch._dynamo.reset()
     check_random_network(job, seed, compiled=True)

@@ -11,6 +11,7 @@ import venv
 import pytest
 
 from tests.rig.cluster import ROOT, clean_environment
+from tests.rig.torchrun import torchrun
 
 
 def run(*command, cwd, **variables):
@@ -47,23 +48,32 @@ def install(requirement, folder, **variables):
     return environment / "bin/syncbn"
 
 
-def assert_demo_runs(syncbn, folder, kernels, node_transport):
-    report = json.loads(run(syncbn, "demo", "--json", cwd=folder).stdout)
-    assert report["accuracy"]["global"] >= max(0.88, report["accuracy"]["unsynced"] + 0.10)
-    assert (report["kernels"]["node"], report["transport"]["node"]) == (kernels, node_transport)
+def check_on_two_ranks(syncbn):
+    """Its kernels and transport, and what it warned of. `check` itself compares a step with float64."""
+    [(code, output, errors)] = torchrun("--no-python", str(syncbn), "check", "--json")
+    assert code == 0, errors
+    report = json.loads(output)
+    assert report["ok"] and report["groups"] == [[0, 1]]
+    return report["kernels"], report["transport"], errors
 
 
-def test_from_a_wheel(source, tmp_path):
+def test_the_demo_from_a_wheel(source, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", source, cwd=tmp_path)
     (wheel,) = tmp_path.glob("syncbn-*-cp39-abi3-*.whl")
-    assert_demo_runs(install(wheel, tmp_path), tmp_path, "native", "shared memory")
+    report = json.loads(run(install(wheel, tmp_path), "demo", "--json", cwd=tmp_path).stdout)
+    accuracy = report["accuracy"]
+    assert accuracy["global"] >= max(0.88, accuracy["unsynced"] + 0.10) and accuracy["node"] > accuracy["unsynced"]
+    assert set(report["kernels"].values()) == {"native"}
+    two_levels = "shared memory + torch_distributed"
+    assert report["transport"] == {"unsynced": "none", "node": "shared memory", "global": two_levels}
+    assert (tmp_path / report["plot"]).read_bytes().startswith(b"\x89PNG")
 
 
 def test_from_a_git_url(source, tmp_path):
-    assert_demo_runs(install(f"git+{source.as_uri()}", tmp_path), tmp_path, "native", "shared memory")
+    syncbn = install(f"git+{source.as_uri()}", tmp_path, SYNCBN_CFLAGS="-O0")  # which compiles sooner
+    assert check_on_two_ranks(syncbn)[:2] == ("native", "shared memory")
 
 
 def test_with_no_compiler(source, tmp_path):
-    syncbn = install(source, tmp_path, CC="false")
-    assert "slower CPU kernels" in run(syncbn, "check", cwd=tmp_path).stderr
-    assert_demo_runs(syncbn, tmp_path, "aten", "torch_distributed")
+    kernels, transport, errors = check_on_two_ranks(install(source, tmp_path, CC="false"))
+    assert (kernels, transport) == ("aten", "torch_distributed") and "slower CPU kernels" in errors

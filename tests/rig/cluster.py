@@ -14,6 +14,8 @@ import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
+from tests.rig.forked import Forked
+
 ROOT = Path(__file__).parents[2]
 START_LIMIT = 120
 TEST_LIMIT = 240
@@ -40,7 +42,8 @@ class Cluster:
 
     def _start(self, driver_name):
         driver = importlib.import_module(driver_name)
-        worker = [sys.executable, "-m", "tests.rig.worker", driver_name, self.layout, str(self._folder)]
+        arguments = [driver_name, self.layout, str(self._folder)]
+        worker = [sys.executable, "-m", "tests.rig.worker", *arguments]
         # These alone: with the whole checkout on their path, ranks would not import the installed syncbn_core.
         for package in ("tests", "benchmarks"):
             (self._folder / package).symlink_to(ROOT / package)
@@ -50,17 +53,14 @@ class Cluster:
             listener.listen(64)
             for command, variables in driver.launch(self.layout, worker):
                 environment = clean_environment(PYTHONPATH=path, **variables)
-                self._processes.append(
-                    subprocess.Popen(
-                        command,
-                        env=environment,
-                        cwd=self._folder,
-                        stdin=subprocess.DEVNULL,
-                        stdout=log,
-                        stderr=log,
-                        start_new_session=True,
+                if command == worker:
+                    process = Forked(arguments, environment, self._folder, log.name)
+                else:
+                    streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                    process = subprocess.Popen(
+                        command, env=environment, cwd=self._folder, start_new_session=True, **streams
                     )
-                )
+                self._processes.append(process)
             ranks, deadline = {}, time.monotonic() + START_LIMIT
             while len(ranks) < len(driver.nodes(self.layout)):
                 if select.select([listener], [], [], 0.1)[0]:

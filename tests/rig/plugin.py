@@ -3,6 +3,8 @@
 pytest itself is no rank. It starts a cluster with the runtime's launcher, keeps it from test to test, and tells the
 ranks which function to call. `--driver` names the module that knows the runtime: see `torch_driver` for what it holds.
 A test module that needs particular drivers lists them in `DRIVERS` instead.
+
+By default, things that cannot affect each other are varied one at a time. `--full` crosses everything.
 """
 
 import importlib
@@ -28,6 +30,7 @@ class Placement(NamedTuple):
 
 def pytest_addoption(parser):
     parser.addoption("--driver", default="tests.rig.torch_driver", help="the module that launches the ranks")
+    parser.addoption("--full", action="store_true", help="run every test on every layout, kernel set and transport")
 
 
 def pytest_generate_tests(metafunc):
@@ -41,22 +44,39 @@ def pytest_generate_tests(metafunc):
 
 
 def _place(metafunc, driver_name):
-    driver = importlib.import_module(driver_name)
+    driver, full = importlib.import_module(driver_name), metafunc.config.option.full
     layout, sweep = (metafunc.definition.get_closest_marker(name) for name in ("layout", "sweep"))
+    layouts = layout.args if layout else [*driver.LAYOUTS, *(getattr(driver, "MORE_LAYOUTS", []) if full else [])]
     sweeps = {**SWEEPS, **getattr(driver, "SWEEPS", {})}
-    axes = [sweeps[axis] for axis in sweep.args] if sweep else []
-    return [
-        Placement(name, {variable: value for (variable, _), value in zip(axes, values)}, driver_name)
-        for name in (layout.args if layout else driver.LAYOUTS)
-        for values in itertools.product(*(values for _, values in axes))
-    ]
+    axes = {axis: sweeps[axis] for axis in (sweep.args if sweep else [])}
+    # Every kernel set sends the same messages, so the others need only one way of carrying them.
+    layouts_for_kernels = [] if _moves_bytes_only(driver_name) else layouts if layout else layouts[:1]
+    placements = []
+    for name, *values in itertools.product(layouts, *(values for _, values in axes.values())):
+        varied = [axis for axis, value in zip(axes, values) if value != axes[axis][1][0]]
+        if full or "kernels" not in varied or (varied == ["kernels"] and name in layouts_for_kernels):
+            variables = {variable: value for (variable, _), value in zip(axes.values(), values)}
+            placements.append(Placement(name, variables, driver_name))
+    return placements
+
+
+def _moves_bytes_only(driver_name):
+    return getattr(importlib.import_module(driver_name), "MOVES_BYTES_ONLY", False)
+
+
+def _is_spared(item):
+    marker, placement = item.get_closest_marker("layer_only"), _placement(item)
+    return marker and marker.args != (False,) and placement and _moves_bytes_only(placement.driver)
 
 
 def _placement(item):
     return getattr(item, "callspec", None) and item.callspec.params.get("job")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.option.full:
+        config.hook.pytest_deselected(items=list(filter(_is_spared, items)))
+        items[:] = itertools.filterfalse(_is_spared, items)
     # One cluster runs at a time, so keep its tests together.
     items.sort(key=lambda item: [getattr(_placement(item), field, "") for field in ("driver", "layout")])
 

@@ -1,4 +1,8 @@
-"""The driver for torch.distributed over Gloo, and the model for those of other runtimes."""
+"""The driver for torch.distributed over Gloo, and the model for those of other runtimes.
+
+A driver may also have a `DEVICE`, `SWEEPS` of its own, `MORE_LAYOUTS` for `--full`, and `MOVES_BYTES_ONLY` if the layer
+computes as it does here. That spares it the other kernel sets and the tests marked `layer_only`.
+"""
 
 import os
 

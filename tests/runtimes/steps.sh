@@ -11,6 +11,29 @@ create_venv() {
   "$base_python" -m venv "$env_dir"
 }
 
+# The environments that want the development torch borrow one copy of it, which pip then takes as installed.
+create_venv_with_torch() {
+  local version=2.13.0
+  local shared=$cache/torch-$version-$base_python
+  (
+    lock "$shared.lock"
+    if [[ ! -e $shared/.built || ! -x $shared/bin/python ]]; then
+      env_dir=$shared
+      rm -rf "$env_dir"
+      create_venv
+      pip_install "torch==$version" numpy
+      compile_bytecode
+      touch "$env_dir/.built"
+    fi
+  )
+  create_venv
+  env_dir=$shared site_packages >"$(site_packages)/shared-torch.pth"
+}
+
+site_packages() {
+  "$env_dir/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+}
+
 create_conda_env() {
   micromamba create --yes --quiet --prefix "$env_dir" --override-channels --channel conda-forge pip "$@"
 }
@@ -26,8 +49,6 @@ install_test_tools() {
 
 # Under PYTHONDONTWRITEBYTECODE every rank of every test would otherwise compile its framework again.
 compile_bytecode() {
-  local packages
-  packages=$("$env_dir/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
   # Some packages ship files that are not valid Python for this version. pip ignores those too.
-  "$env_dir/bin/python" -W ignore -m compileall -qq -j 0 -x '/tests/' "$packages" || true
+  "$env_dir/bin/python" -W ignore -m compileall -qq -j 0 -x '/tests/' "$(site_packages)" || true
 }

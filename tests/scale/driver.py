@@ -6,8 +6,9 @@ from tests.rig.torch_driver import ADAPTER, distribute, nodes  # noqa: F401
 from tests.rig.torchrun import launchers
 from tests.runtimes.launched.job import node_sizes
 
-LAYOUTS = ["2+2", "3+1", "3+1 summed"]
-SWEEPS = {"kernels": ("SYNCBN_KERNELS", ["native"])}  # the other sets send the same messages
+LAYOUTS = ["3+1", "3+1 summed"]
+MORE_LAYOUTS = ["2+2"]  # which `make test` has, without torchrun
+MOVES_BYTES_ONLY = True
 
 
 def launch(layout, worker):

@@ -11,8 +11,9 @@ from pathlib import Path
 from tests.runtimes.launched.job import node_sizes, rank_command
 
 ADAPTER = "syncbn_adapters.byteps"
-LAYOUTS = ["2+2", "3+1", "2+2 summed"]
-SWEEPS = {"kernels": ("SYNCBN_KERNELS", ["native"])}  # the other sets send the same messages
+LAYOUTS = ["2+2", "2+2 summed"]
+MORE_LAYOUTS = ["3+1"]
+MOVES_BYTES_ONLY = True
 ERROR_FOR_A_DEAD_PEER = "SyncError"  # at the timeout: BytePS does not notice
 
 _models = itertools.count()

@@ -15,10 +15,8 @@ system() {
 }
 
 build() {
-  create_venv
-  pip_install torch==2.13.0 numpy wheel cloudpickle pybind11
-  # The build imports torch several times.
-  compile_bytecode
+  create_venv_with_torch
+  pip_install wheel cloudpickle pybind11
 
   export BYTEPS_WITH_PYTORCH=1 BYTEPS_WITHOUT_TENSORFLOW=1 BYTEPS_WITHOUT_MXNET=1
   export BYTEPS_NCCL_HOME=$PWD/stand-in

@@ -8,6 +8,7 @@ from tests.runtimes.launched.job import ISOLATE, node_sizes, rank_command
 
 ADAPTER = gloo.ADAPTER
 LAYOUTS = ["2+2"]
+MOVES_BYTES_ONLY = True
 ERROR_FOR_A_DEAD_PEER = "SyncError"  # at the timeout: MPI does not notice
 MPIRUN = [str(Path(sys.executable).with_name("mpirun")), "-launcher", "fork", "-iface", "lo"]
 start, distribute = gloo.start, gloo.distribute

@@ -10,8 +10,9 @@ from pathlib import Path
 from tests.runtimes.launched.job import ISOLATE, node_sizes, rank_command
 
 ADAPTER = "syncbn_adapters.horovod"
-LAYOUTS = ["2+2", "3+1", "3+1 summed"]
-SWEEPS = {"kernels": ("SYNCBN_KERNELS", ["native"])}  # the other sets send the same messages; horovod-mpi runs them
+LAYOUTS = ["2+2", "3+1 summed"]
+MORE_LAYOUTS = ["3+1"]
+MOVES_BYTES_ONLY = True
 ERROR_FOR_A_DEAD_PEER = "HorovodInternalError"
 HOSTS = ["localhost", "127.0.0.1"]  # Horovod takes them for two nodes, and starts both without ssh
 HOROVODRUN = [str(Path(sys.executable).with_name("horovodrun")), "--gloo", "--disable-cache"]

@@ -7,8 +7,8 @@ system() {
 }
 
 build() {
-  create_venv
-  pip_install torch==2.13.0 numpy wheel cloudpickle psutil pyyaml packaging cffi
+  create_venv_with_torch
+  pip_install wheel cloudpickle psutil pyyaml packaging cffi
 
   # Horovod's CMake fixes C++14 and -O3. torch's headers need C++20, and -O1 builds faster. The last flag wins.
   printf '#!/bin/sh\nexec g++ "$@" -std=c++20 -O1 -g0 -w\n' >cxx
@@ -19,8 +19,6 @@ build() {
   export CMAKE_POLICY_VERSION_MINIMUM=3.5
   export HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1
   export HOROVOD_WITHOUT_MPI=1 HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1 HOROVOD_WITHOUT_NVTX=1
-  # The build imports torch many times over.
-  compile_bytecode
   # pip's cache could hold a wheel that was built against another torch.
   pip_install --no-build-isolation --no-deps --no-cache-dir horovod==0.28.1
 }

@@ -8,7 +8,7 @@ from tests.runtimes.launched.job import ISOLATE
 
 ADAPTER = "tests.runtimes.mpi.glue"
 LAYOUTS = ["2+2"]
-SWEEPS = {"kernels": ("SYNCBN_KERNELS", ["native"])}  # the other sets send the same messages
+MOVES_BYTES_ONLY = True
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 
 

@@ -5,6 +5,6 @@ system() {
 }
 
 build() {
-  create_venv
-  pip_install torch==2.13.0 numpy mpi4py==4.1.2 mpich==5.0.2
+  create_venv_with_torch
+  pip_install mpi4py==4.1.2 mpich==5.0.2
 }
