@@ -7,14 +7,20 @@ RUNTIMES := horovod horovod-mpi byteps mpi xla mxnet jax timm clang
 GPU_PYTHON ?= python3
 
 .PHONY: demo test lint test-runtimes $(RUNTIMES:%=test-%) test-install test-scale test-cuda-emulated test-gpu
-.PHONY: bench bench-docs soak sanitize clean
+.PHONY: test-compile test-full bench bench-docs soak sanitize clean
 .NOTPARALLEL:
 
 demo: $(VENV)/has-demo
 	$(BIN)/syncbn demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not compiles'
+
+test-compile: $(VENV)/has-all
+	$(BIN)/pytest -m compiles
+
+test-full:
+	PYTEST_ADDOPTS=--full RANDOM_COMPILED_NETWORKS=10 .ci/run
 
 lint: $(VENV)/has-all
 	$(BIN)/ruff check .

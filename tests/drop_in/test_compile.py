@@ -23,7 +23,7 @@ from tests.rig.oracle import (
     widened,
 )
 
-pytestmark = pytest.mark.layout("2")
+pytestmark = [pytest.mark.layout("2"), pytest.mark.compiles]
 
 
 def counting_compiler(backend="inductor"):

@@ -17,6 +17,7 @@ def test_eagerly(job):
             raise AssertionError(f"with seed {seed}") from error
 
 
+@pytest.mark.compiles
 @pytest.mark.layout("2")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_COMPILED_NETWORKS", "1"))))
 def test_under_inductor(job, seed):

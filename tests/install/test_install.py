@@ -70,7 +70,7 @@ def test_the_demo_from_a_wheel(source, tmp_path):
 
 
 def test_from_a_git_url(source, tmp_path):
-    syncbn = install(f"git+{source.as_uri()}", tmp_path, SYNCBN_CFLAGS="-O0")  # which compiles sooner
+    syncbn = install(f"git+{source.as_uri()}", tmp_path, SYNCBN_CFLAGS="-Og")  # which compiles sooner
     assert check_on_two_ranks(syncbn)[:2] == ("native", "shared memory")
 
 

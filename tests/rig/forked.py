@@ -24,6 +24,7 @@ class Forked:
 
 def _work(arguments, environment, folder, log):
     os.setsid()
+    multiprocessing.set_start_method(None, force=True)  # as in a new process
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

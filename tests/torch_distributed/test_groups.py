@@ -202,8 +202,11 @@ def test_forked_data_loader_workers_do_no_harm(job):
     layer = job.layer()
     check_step(job, layer, unequal_batches(job))
     loader = torch.utils.data.DataLoader(Normalising(layer), num_workers=1, multiprocessing_context="fork")
-    with pytest.raises(SyncError, match="forked process"):
-        list(loader)
+    batches = iter(loader)
+    for _ in range(2):
+        with pytest.raises(SyncError, match="forked process"):
+            next(batches)
+    assert not list(batches)  # which ends its worker; the garbage collector would wait 5 s for it
     layer.eval()
     assert len(list(loader)) == 2
     check_step(job, layer.train(), unequal_batches(job))
