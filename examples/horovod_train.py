@@ -1,8 +1,8 @@
 """Train a small CNN with Horovod, with batch norm synchronised over all ranks.
 
-    BYTEPS_SYNC_BN_GLOBAL=1 horovodrun -np 2 python examples/horovod_train.py
+    horovodrun -np 2 python examples/horovod_train.py
 
-Each rank sees two images a step, too few for statistics of its own. Without the flag, each node pools its own ranks.
+Each rank sees two images a step, too few for statistics of its own.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import horovod.torch as hvd
 import torch
 from torch import Tensor, nn
 
-from syncbn_adapters.horovod import convert, merge_running_stats
+from syncbn_adapters.horovod import convert
 
 STEPS, IMAGES_PER_RANK = 60, 2
 
@@ -44,7 +44,6 @@ def main() -> None:
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
 
-    merge_running_stats(model)  # under node scope, each node has kept running statistics of its own
     if hvd.rank() == 0:
         images, labels = make_batch(500, device)
         accuracy = (model.eval()(images).argmax(1) == labels).float().mean()

@@ -1,8 +1,8 @@
 """Train a small CNN over MPI, which syncbn knows nothing of: a plugin gives it a rank, a size and an allgather.
 
-    BYTEPS_SYNC_BN_GLOBAL=1 mpiexec -n 2 python -m mpi4py examples/mpi_train.py
+    mpiexec -n 2 python -m mpi4py examples/mpi_train.py
 
-`-m mpi4py` ends all ranks when one raises. Without the flag, each node pools its own ranks.
+`-m mpi4py` ends all ranks when one raises.
 """
 
 from __future__ import annotations
@@ -61,7 +61,6 @@ def main() -> None:
         average_gradients(model)
         optimizer.step()
 
-    syncbn.merge_running_stats(model)  # under node scope, each node has kept running statistics of its own
     if job.rank == 0:
         images, labels = make_batch(500)
         accuracy = (model.eval()(images).argmax(1) == labels).float().mean()

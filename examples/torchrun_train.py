@@ -1,7 +1,6 @@
 """DDP training with synchronised batch norm.
 
-torchrun --nproc-per-node 2 examples/torchrun_train.py                          # statistics of each node
-BYTEPS_SYNC_BN_GLOBAL=1 torchrun --nproc-per-node 2 examples/torchrun_train.py  # of the whole job
+torchrun --nproc-per-node 2 examples/torchrun_train.py
 """
 
 import os
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from syncbn_adapters.torch_distributed import convert, merge_running_stats, revert
+from syncbn_adapters.torch_distributed import convert, revert
 
 
 def make_batch(size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -32,8 +31,7 @@ def main() -> None:
         nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2)
     ).to(device)
     convert(model)
-    # DDP would otherwise overwrite every group's running statistics with rank 0's.
-    replica = DistributedDataParallel(model, broadcast_buffers=False)
+    replica = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(100):
         images, labels = make_batch(2, device)
@@ -41,7 +39,6 @@ def main() -> None:
         nn.functional.cross_entropy(replica(images), labels).backward()
         optimizer.step()
 
-    merge_running_stats(model)  # one set of buffers, before evaluating or saving
     if dist.get_rank() == 0:
         images, labels = make_batch(500, device)
         predictions = revert(model).eval()(images).argmax(1)

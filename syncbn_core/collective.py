@@ -13,7 +13,7 @@ import numpy as np
 
 from .arrays import Array
 from .errors import PLAIN_ADVICE, Advice, SyncError, list_ranks
-from .scope import Ranks
+from .scope import Ranks, ScopeInForce
 
 log = logging.getLogger("syncbn")
 
@@ -206,6 +206,7 @@ class Runtime(ABC):
 
     name: str  # as in `syncbn_adapters.<name>`
     init_call: str  # what a user calls to start it
+    default_scope: ScopeInForce = "global"  # that of the layer which ours replaces
     is_lazy = False  # true if it records a graph of its own, in which torch.compile cannot replay our operators
 
     @abstractmethod

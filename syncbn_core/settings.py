@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import math
 import os
@@ -20,6 +21,8 @@ _VARIABLES = (
     "SYNCBN_SCOPE",
 )
 _RAW_VARIABLES = tuple(map(os.fsencode, _VARIABLES))
+_OUR_PREFIXES = ("SYNCBN_", "BYTEPS_SYNC_BN", "BYTEPS_SKIP_SYNC")
+_OF_BUILDS = ("SYNCBN_CFLAGS", "SYNCBN_CACHE")
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 _MOST_DIGITS = 9  # of a group's size, which must fit in a set-up note
@@ -38,19 +41,17 @@ class Settings(NamedTuple):
     scope: Scope | None = None
 
     @property
-    def chooses_scope(self) -> bool:
-        return self.scope is not None or self.sync_globally is not None
-
-    @property
-    def default_scope(self) -> Scope:
-        """That of a layer which was given none."""
-        return self.scope or ("global" if self.sync_globally else "node")
+    def chosen_scope(self) -> Scope | None:
+        """That of a layer which was given none, if a variable says."""
+        if self.scope is not None or self.sync_globally is None:
+            return self.scope
+        return "global" if self.sync_globally else "node"
 
     def shared(self) -> dict[str, str]:
         """The variables on which all ranks must agree, in one spelling."""
         return {
-            "BYTEPS_SYNC_BN_GLOBAL": str(int(bool(self.sync_globally))),
-            "SYNCBN_SCOPE": str(self.default_scope),
+            "BYTEPS_SYNC_BN_GLOBAL": "unset" if self.sync_globally is None else str(int(self.sync_globally)),
+            "SYNCBN_SCOPE": str(self.chosen_scope or "unset"),
             "BYTEPS_SKIP_SYNC_BN": str(int(self.skip)),
             "SYNCBN_TIMEOUT": f"{self.timeout:g}",
             "SYNCBN_TRANSPORT": self.transport,
@@ -63,6 +64,16 @@ def read_settings() -> Settings:
     # The public allgather asks on every call, and eight os.environ.get() calls take longer than its exchange.
     raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
     return _parse(*(map(os.environ.get, _VARIABLES) if raw is None else map(raw.get, _RAW_VARIABLES)))
+
+
+def find_misspellings() -> list[str]:
+    """A warning for each variable that looks like one of ours and is none."""
+    return [
+        f"syncbn ignores the variable {name}, which it does not know. "
+        f"Did you mean {difflib.get_close_matches(name, _VARIABLES, cutoff=0)[0]}?"
+        for name in sorted(os.environ)
+        if name.startswith(_OUR_PREFIXES) and name not in _VARIABLES + _OF_BUILDS
+    ]
 
 
 @functools.lru_cache(maxsize=16)
@@ -80,7 +91,7 @@ def _parse(*values: str | bytes | None) -> Settings:
         scope=scope.scope(),
     )
     by_flag = "global" if settings.sync_globally else "node"
-    if settings.sync_globally is not None and settings.default_scope != by_flag:
+    if settings.sync_globally is not None and settings.chosen_scope != by_flag:
         raise ValueError(
             f"SYNCBN_SCOPE={scope.given!r} contradicts BYTEPS_SYNC_BN_GLOBAL={sync_globally.given!r}, which asks for "
             f"{by_flag} scope; unset one of them"

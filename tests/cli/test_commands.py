@@ -40,6 +40,12 @@ def test_check_fails_when_a_flag_reached_only_one_node():
         assert code != 0 and "FAILED. SyncError: the ranks disagree on BYTEPS_SYNC_BN_GLOBAL" in errors
 
 
+def test_check_fails_where_nodes_of_one_rank_synchronise_nothing():
+    variables = {"BYTEPS_SYNC_BN_GLOBAL": "0", "SYNCBN_SCOP": "global"}
+    (code, output, errors), _ = torchrun("-m", "syncbn_adapters", "check", nodes=[variables] * 2, ranks=1)
+    assert code != 0 and "FAILED: nothing is synchronised" in output and "Did you mean SYNCBN_SCOPE?" in errors
+
+
 def test_check_alone_says_so_and_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setenv("SYNCBN_TIMEOUT", "60")
     assert _cli.main(["check", "--device", "cpu"]) == 0

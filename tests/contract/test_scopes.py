@@ -26,21 +26,41 @@ def test_scope_arguments_win_over_the_flag(job):
         check_step(job, randomise(job.layer(scope=scope)), unequal_batches(job), group)
 
 
-@pytest.mark.parametrize(("value", "is_global"), [("1", True), (" Yes ", True), ("off", False), ("", False)])
+@pytest.mark.parametrize(("value", "is_global"), [("1", True), (" Yes ", True), ("off", False), ("0", False)])
 def test_the_global_flag(job, value, is_global):
     job.set(BYTEPS_SYNC_BN_GLOBAL=value)
     check_step(job, job.layer(scope=None), unequal_batches(job), job.everyone if is_global else job.my_node)
 
 
 @pytest.mark.sweep()
+@pytest.mark.parametrize("one_rank_a_node", [False, True])
+def test_with_nothing_chosen_it_does_what_the_layer_that_it_replaces_does(job, one_rank_a_node):
+    job.forget_groups()
+    if one_rank_a_node:
+        job.set(SYNCBN_NODE=f"pod {job.rank}")
+    group = job.my_node if job.driver.ADAPTER.endswith("byteps") and not one_rank_a_node else job.everyone
+    plain = [torch.nn.BatchNorm2d(3).to(job.device) for _ in range(2)]
+    layers = job.layer(scope=None), job.api.convert(plain[0]), job.api.SyncBatchNorm.convert_sync_batchnorm(plain[1])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*scope")
+        for layer in layers:
+            check_step(job, randomise(layer), unequal_batches(job), group)
+
+
+@pytest.mark.sweep()
+def test_a_misspelt_variable_is_reported(job):
+    job.forget_groups()
+    job.set(SYNCBN_SCOP="node")
+    with pytest.warns(UserWarning, match="ignores the variable SYNCBN_SCOP, .* mean SYNCBN_SCOPE"):
+        check_step(job, job.layer(), unequal_batches(job))
+
+
+@pytest.mark.sweep()
 @pytest.mark.parametrize("value", ["node", "global", "2"])
 def test_the_scope_variable_serves_layers_without_a_scope(job, value):
-    job.forget_groups()  # or the warning would be spent
     job.set(SYNCBN_SCOPE=value)
     group = {"node": job.my_node, "global": job.everyone, "2": block_of(job, 2)}[value]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message="syncbn synchronises within each")
-        check_step(job, randomise(job.layer(scope=None)), unequal_batches(job), group)
+    check_step(job, randomise(job.layer(scope=None)), unequal_batches(job), group)
     check_step(job, randomise(job.layer(scope=1)), unequal_batches(job), [job.rank])
 
 
@@ -57,7 +77,7 @@ def test_ranks_that_disagree_on_the_scope_variable_with_the_longest_notes(job):
     job.set(SYNCBN_TIMEOUT="1234567", SYNCBN_TRANSPORT="runtime", SYNCBN_KERNELS="portable")
     with (
         mock.patch.object(job.api.SyncBatchNorm._runtime.world(), "node_hint", lambda: '"' * 100),
-        pytest.raises(SyncError, match=r"disagree on SYNCBN_SCOPE: it is node on .* but 999999999 on rank 1"),
+        pytest.raises(SyncError, match=r"disagree on SYNCBN_SCOPE: it is unset on .* but 999999999 on rank 1"),
     ):
         job.layer(scope=None)(torch.ones(2, 3, device=job.device))
 
@@ -128,9 +148,9 @@ def test_merge_running_stats_includes_the_spread_of_the_means(job):
 
 
 @pytest.mark.sweep()
-@pytest.mark.parametrize("scope", [None, "node"])
-def test_nodes_of_one_rank_are_reported_once(job, scope):
-    job.set(SYNCBN_NODE=f"pod {job.rank}")
+@pytest.mark.parametrize(("scope", "flag"), [(None, "0"), ("node", "")])
+def test_node_scope_on_nodes_of_one_rank_is_reported_once(job, scope, flag):
+    job.set(SYNCBN_NODE=f"pod {job.rank}", BYTEPS_SYNC_BN_GLOBAL=flag)
     job.forget_groups()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -1,6 +1,7 @@
 """Flags, scopes, headers and the clock of a wait."""
 
 import os
+import re
 import time
 from typing import Literal, get_args
 
@@ -10,7 +11,7 @@ import pytest
 from syncbn_core import SyncError, collective
 from syncbn_core.message import Direction, Header, Identity
 from syncbn_core.scope import Scope, check_scope, find_surprise, partition, resolve_scope
-from syncbn_core.settings import read_settings
+from syncbn_core.settings import find_misspellings, read_settings
 
 
 @pytest.fixture(autouse=True)
@@ -23,15 +24,16 @@ def no_flags(monkeypatch):
 @pytest.mark.parametrize(
     ("text", "scope"),
     [(text, "global") for text in ("1", "TRUE", " yes", "On ")]
-    + [(t, "node") for t in ("0", "False", "no", "OFF", " ")],
+    + [(text, "node") for text in ("0", "False", "no", "OFF")]
+    + [(" ", "auto")],
 )
 def test_flag_spellings(monkeypatch, text, scope):
     monkeypatch.setenv("BYTEPS_SYNC_BN_GLOBAL", text)
-    assert resolve_scope(None, read_settings()) == scope
+    assert resolve_scope(None, read_settings(), "auto") == scope
 
 
 @pytest.mark.parametrize(
-    ("text", "scope"), [("node", "node"), (" Global ", "global"), ("0", "global"), ("1", 1), ("16", 16), ("", "node")]
+    ("text", "scope"), [("node", "node"), (" Global ", "global"), ("0", "global"), ("1", 1), ("16", 16), ("", "global")]
 )
 def test_the_scope_variable_yields_to_an_argument_and_to_the_skip_flag(monkeypatch, text, scope):
     monkeypatch.setenv("SYNCBN_SCOPE", text)
@@ -65,13 +67,23 @@ def test_the_scope_variable_may_not_contradict_the_flag(monkeypatch, text, flag)
 @pytest.mark.parametrize(
     ("variable", "text", "advice"), [("SYNCBN_SCOPE", "node", "global"), ("BYTEPS_SYNC_BN_GLOBAL", "0", "1")]
 )
-def test_either_variable_chooses_node_scope(monkeypatch, variable, text, advice):
-    pairs, singles = [(0, 1), (2, 3)], [(0,), (1,)]
-    assert "within each of this job's 2 nodes" in find_surprise(pairs, None, read_settings(), "torch's")
-    assert find_surprise(pairs, "node", read_settings(), "torch's") is None
+def test_node_scope_warns_only_if_it_leaves_every_rank_alone(monkeypatch, variable, text, advice):
     monkeypatch.setenv(variable, text)
-    assert find_surprise(pairs, None, read_settings(), "torch's") is None
-    assert f"Set {variable}={advice} " in find_surprise(singles, None, read_settings(), "torch's")
+    assert f"Set {variable}={advice} " in find_surprise("node", [(0,), (1,)], read_settings())
+    for scope, groups in [("node", [(0, 1), (2, 3)]), ("node", [(0, 1), (2,)]), ("node", [(0,)]), (1, [(0,), (1,)])]:
+        assert find_surprise(scope, groups, read_settings()) is None
+
+
+@pytest.mark.parametrize(("nodes", "groups"), [("aab", [(0, 1), (2,)]), ("abc", [(0, 1, 2)])])
+def test_the_default_of_byteps_is_the_node_unless_every_rank_is_alone_there(nodes, groups):
+    assert partition("auto", nodes) == groups
+
+
+def test_unknown_variables_are_found_with_the_nearest_known_one(monkeypatch):
+    for name in ("SYNCBN_SCOP", "BYTEPS_SYNC_BN_GLOBL", "SYNCBN_NODE", "SYNCBN_CFLAGS", "BYTEPS_LOCAL_RANK"):
+        monkeypatch.setenv(name, "1")
+    named = [re.findall(r"[A-Z_]{6,}", text) for text in find_misspellings()]
+    assert named == [["BYTEPS_SYNC_BN_GLOBL", "BYTEPS_SYNC_BN_GLOBAL"], ["SYNCBN_SCOP", "SYNCBN_SCOPE"]]
 
 
 def test_the_type_of_a_scope_admits_no_other_text():

@@ -213,17 +213,19 @@ def test_forked_data_loader_workers_do_no_harm(job):
 
 
 @pytest.mark.disposable
-def test_a_restarted_job_is_set_up_afresh_and_warns_once_of_an_unchosen_scope(job):
-    layer = job.layer(scope=None)
+def test_a_restarted_job_is_set_up_afresh(job):
+    layer = job.layer(scope="node")
     for attempt in range(2):
         dist.destroy_process_group()
         store = f"file://{os.getcwd()}/store{attempt}"
         dist.init_process_group("gloo", init_method=store, rank=job.rank, world_size=job.size)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for twin in (layer, copy.deepcopy(layer)):
-                check_step(job, twin, unequal_batches(job), job.my_node)
-        assert job.share(sum("(node scope)" in str(warning.message) for warning in caught)) == [1, 0, 0, 0]
+        for twin in (layer, copy.deepcopy(layer)):
+            check_step(job, twin, unequal_batches(job), job.my_node)
+
+
+def test_a_model_with_torchs_layer_and_a_plain_one_has_one_scope(job):
+    for layer in job.api.convert(torch.nn.Sequential(torch.nn.SyncBatchNorm(3), torch.nn.BatchNorm2d(3))):
+        check_step(job, randomise(layer), unequal_batches(job))
 
 
 @pytest.mark.layout("2")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from syncbn_core.errors import list_ranks
 from syncbn_core.message import Direction, pack_bytes, unpack_bytes
-from syncbn_core.scope import Scope, resolve_scope
+from syncbn_core.scope import Scope, resolve_scope, settle
 
 from .._sync.group import name_transport
 from .start import find_runtime, started
@@ -53,7 +53,7 @@ def _examine(adapter: Any, device: torch.device, scope: Scope | None) -> tuple[i
     group = layer._syncbn.group(device)
     error = _error_of_one_step(layer, device, group.rank, group.ranks)
     kernels = adapter.describe(layer).layers[0].kernels
-    in_force = resolve_scope(scope, group.settings)
+    in_force = settle(resolve_scope(scope, group.settings, layer._runtime.default_scope), group.nodes)
     microseconds = _time_allgather(adapter, device, in_force)
     transport, path = group.transport, None
     if device.type != "cpu" and not group.alone:
@@ -64,8 +64,10 @@ def _examine(adapter: Any, device: torch.device, scope: Scope | None) -> tuple[i
     os.environ.pop("BYTEPS_SKIP_SYNC_BN", None)  # the report is global, whatever the layers do
     notes = _share(adapter, device, [group.ranks[0], transport, path, kernels, error, microseconds])
     leaders, transports, paths, kernel_sets, errors, times = zip(*notes)
+    is_idle = in_force != 1 and len(set(leaders)) == len(notes) > 1
     return group.rank, {
-        "ok": all(error <= _TOLERANCE for error in errors),
+        "ok": not is_idle and all(error <= _TOLERANCE for error in errors),
+        "synchronises_nothing": is_idle,
         "ranks": len(notes),
         "device": device.type,
         "scope": in_force,
@@ -141,6 +143,8 @@ def _in_words(report: dict[str, Any]) -> str:
         "allgather": f"{report['allgather_us']:g} us for 4 KB",
     }
     verdict = "OK" if report["ok"] else f"FAILED: wrong results on {list_ranks(report['wrong_ranks'])}"
+    if report["synchronises_nothing"]:
+        verdict = "FAILED: nothing is synchronised, as every node has one rank. Choose global scope, or a scope of 1."
     if report["ok"] and report["ranks"] == 1:
         verdict += ", but for one process only. Run this under torchrun, horovodrun or bpslaunch to check a job."
     return "\n".join([*(f"{label:11}{value}" for label, value in lines.items()), verdict])

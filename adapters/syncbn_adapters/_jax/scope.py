@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from syncbn_core import SyncError
 from syncbn_core.arrays import Array
 from syncbn_core.message import pack_bytes, unpack_bytes
-from syncbn_core.scope import Scope, check_divides, check_scope, find_surprise, partition, resolve_scope
-from syncbn_core.settings import read_settings
+from syncbn_core.scope import Scope, ScopeInForce, check_divides, check_scope, find_surprise, partition, resolve_scope
+from syncbn_core.settings import find_misspellings, read_settings
 
 from .peers import axis_names
 
@@ -35,6 +35,8 @@ def axis_index_groups(
     """
     lines = _lines_along_axis(devices, axis_name)
     settings = read_settings()
+    for misspelling in find_misspellings():
+        warnings.warn(misspelling, stacklevel=2)
     chosen = resolve_scope(None if scope is None else check_scope(scope), settings)
     node_of = _meet(list(lines.flat), chosen, settings.node or socket.gethostname())
     check_divides(chosen, lines.shape[1], "SYNCBN_SCOPE" if scope is None else "scope")
@@ -52,8 +54,8 @@ def axis_index_groups(
         )
     if len(groups) == 1:
         return None
-    surprise = find_surprise(groups, scope, settings, "Flax's")
-    if chosen == "node" and surprise and lines.flat[0].process_index == jax.process_index():
+    surprise = find_surprise(chosen, groups, settings)
+    if surprise and lines.flat[0].process_index == jax.process_index():
         warnings.warn(surprise, stacklevel=2)
     return [list(group) for group in groups]
 
@@ -73,7 +75,7 @@ def _lines_along_axis(devices: Any, axis_name: Hashable | None) -> Array:
     return grid.reshape(-1, np.prod(grid.shape[-len(names) :]))
 
 
-def _meet(devices: list[Any], scope: Scope, node: str) -> dict[Any, str]:
+def _meet(devices: list[Any], scope: ScopeInForce, node: str) -> dict[Any, str]:
     """Check that the processes want the same scope, and learn each device's node."""
     notes = _share(devices, f"{scope} {hashlib.blake2b(node.encode(), digest_size=8).hexdigest()}")
     scopes, nodes = zip(*(note.split() for note in notes))

@@ -27,9 +27,9 @@ class SyncBatchNorm(mx.gluon.nn.BatchNorm):  # type: ignore[misc]
     """Batch norm over the joined batch of a group of MPI processes, each with one context.
 
     The arguments are those of `gluon.contrib.nn.SyncBatchNorm`, and `axis` that of `gluon.nn.BatchNorm`, whose
-    checkpoints it reads and writes. `scope` is "node", "global" or a number of consecutive ranks; by default
-    SYNCBN_SCOPE or BYTEPS_SYNC_BN_GLOBAL decides. The gradients of gamma and beta are this rank's share, to be reduced
-    with the rest.
+    checkpoints it reads and writes. `scope` is "node", "global" or a number of consecutive ranks; by default it is
+    all ranks, unless SYNCBN_SCOPE or BYTEPS_SYNC_BN_GLOBAL says otherwise. The gradients of gamma and beta are this
+    rank's share, to be reduced with the rest.
     """
 
     def __init__(

@@ -202,6 +202,7 @@ class _World(World):
 class BytePS(Runtime):
     name = "byteps"
     init_call = "bps.init()"
+    default_scope = "auto"
 
     def __init__(self) -> None:
         self._world: _World | None = None

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from syncbn_core import SyncError
 from syncbn_core.collective import Runtime, UsersGroup, World
 from syncbn_core.errors import PLAIN_ADVICE, Advice, list_ranks
-from syncbn_core.scope import Scope, check_divides, find_surprise, partition, resolve_scope
-from syncbn_core.settings import Settings
+from syncbn_core.scope import Scope, ScopeInForce, check_divides, find_surprise, partition, resolve_scope
+from syncbn_core.settings import Settings, find_misspellings
 
 from .group import Group
 from .launcher import check_alone
@@ -35,7 +35,7 @@ def find_group(runtime: Runtime, request: Request, caller: object, device: Any =
     group: Group | None = directory.by_request.get(request)
     if group is None or group.is_closed:
         settings = request.settings
-        scope = resolve_scope(request.scope if request.given is None else "global", settings)
+        scope = resolve_scope(request.scope if request.given is None else "global", settings, runtime.default_scope)
         key = (scope, request.given, *settings.shared().values(), settings.node)
         group = directory.by_scope.get(key)
         if group is None or group.is_closed:
@@ -64,7 +64,11 @@ def _without_runtime(runtime: Runtime, request: Request, caller: object) -> Grou
     return Group((0,), 0, request.settings)
 
 
-def _set_up(runtime: Runtime, world: World, request: Request, scope: Scope, caller: object, device: Any) -> Group:
+def _set_up(
+    runtime: Runtime, world: World, request: Request, scope: ScopeInForce, caller: object, device: Any
+) -> Group:
+    for misspelling in find_misspellings():
+        warn_once(world, misspelling)
     rank, (_, given, settings, advice) = world.rank, request
     ranks = tuple(range(world.size)) if given is None else given.ranks  # who takes part
     if world.size == 1 or ranks == (rank,):
@@ -92,12 +96,12 @@ def _set_up(runtime: Runtime, world: World, request: Request, scope: Scope, call
     group: Group | None = world.directory.by_members.get(key)
     if group is None or group.is_closed:
         group = world.directory.by_members[key] = wire(meeting, runtime.name, groups, dict(zip(ranks, nodes)), name)
-    if scope == "node" and (surprise := find_surprise(groups, request.scope, settings, "torch's")):
+    if surprise := find_surprise(scope, groups, settings):
         meeting.warn(surprise)
     return group
 
 
-def _introduce(meeting: Meeting, scope: Scope) -> tuple[list[str], str]:
+def _introduce(meeting: Meeting, scope: ScopeInForce) -> tuple[list[str], str]:
     """Check that the ranks want the same. Returns each one's node, and a name that no other set-up has."""
     world, settings = meeting.world, meeting.settings
     wanted = {**settings.shared(), "scope": str(scope)}

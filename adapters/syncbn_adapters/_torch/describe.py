@@ -103,11 +103,12 @@ def _foreseen_ranks(state: LayerState) -> Ranks | None:
     world, (scope, given, settings, _) = state.runtime.world(), state.request
     if world is None:
         return None
-    scope = 1 if world.size == 1 else resolve_scope(scope if given is None else "global", settings)
-    if isinstance(scope, int):
-        first = world.rank - world.rank % scope
-        return None if world.size % scope else tuple(range(first, first + scope))
-    return None if scope == "node" else tuple(range(world.size)) if given is None else given.ranks
+    wanted = scope if given is None else "global"
+    in_force = 1 if world.size == 1 else resolve_scope(wanted, settings, state.runtime.default_scope)
+    if isinstance(in_force, int):
+        first = world.rank - world.rank % in_force
+        return None if world.size % in_force else tuple(range(first, first + in_force))
+    return None if in_force != "global" else tuple(range(world.size)) if given is None else given.ranks
 
 
 def _why_alone(layer: SyncBatchNorm, ranks: Ranks | None) -> str | None:

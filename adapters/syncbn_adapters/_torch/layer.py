@@ -35,8 +35,8 @@ class SyncBatchNorm(nn.BatchNorm2d):
     Args:
         process_group: the runtime's own handle of a group, instead of `scope`.
         bias: false for a weight without a bias.
-        scope: "node", "global", or a number of consecutive ranks (0 for all). By default it is SYNCBN_SCOPE;
-            failing that "global" if BYTEPS_SYNC_BN_GLOBAL is true, and "node" otherwise.
+        scope: "node", "global", or a number of consecutive ranks (0 for all). Without it, SYNCBN_SCOPE or
+            BYTEPS_SYNC_BN_GLOBAL decides. Without those it is all ranks, but under BytePS the node.
         activation: "relu", "relu6", "leaky_relu", "silu", "hardswish" or "gelu", or torch's module for one of them, to
             apply in the same pass. Backward then keeps nothing for it.
         name: what the ranks compare to tell layers apart, and what errors call this one. `convert` fills it in.

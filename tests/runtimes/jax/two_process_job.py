@@ -52,17 +52,13 @@ def check_running_statistics_with_an_empty_process(mesh):
 def check_scopes(mesh, process):
     assert axis_index_groups(mesh) is None  # one host name
     os.environ["SYNCBN_NODE"] = f"node{process}"
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert axis_index_groups(mesh) == BY_PROCESS
-    assert ["2 nodes" in str(warning.message) for warning in caught] == ([True] if process == 0 else [])
-
+    assert axis_index_groups(mesh) is None
     with mock.patch.dict(os.environ, SYNCBN_SCOPE="node"), warnings.catch_warnings():
         warnings.simplefilter("error")
         assert axis_index_groups(mesh) == BY_PROCESS
     with (
         mock.patch.dict(os.environ, SYNCBN_SCOPE=["", "3"][process]),
-        pytest.raises(SyncError, match=r"node in process 0 but 3 in process 1.*SYNCBN_SCOPE"),
+        pytest.raises(SyncError, match=r"global in process 0 but 3 in process 1.*SYNCBN_SCOPE"),
     ):
         axis_index_groups(mesh)
 

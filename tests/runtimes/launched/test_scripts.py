@@ -31,7 +31,7 @@ def test_a_rank_can_exit_after_its_time_limit(driver, tmp_path, layout):
 
 def test_the_example_learns(driver, tmp_path):
     example = [sys.executable, str(ROOT / "examples" / f"{runtime_of(driver)}_train.py")]
-    output = run_job(driver, "1+1", example, tmp_path, BYTEPS_SYNC_BN_GLOBAL="1")
+    output = run_job(driver, "1+1", example, tmp_path)
     assert float(re.search(r"accuracy (\S+)", output)[1]) > 0.9
 
 
@@ -43,8 +43,12 @@ def test_syncbn_check(driver, tmp_path):
     nodes = driver.nodes("2+2")
     assert report["ok"] is True and report["runtime"] == runtime_of(driver)
     assert len(report["nodes"]) == 2
-    assert report["groups"] == [[rank for rank in range(4) if nodes[rank] == node] for node in range(2)]
-    assert report["transport"] == "shared memory" and report["kernels"] == "native"
+    if runtime_of(driver) == "byteps":
+        assert report["groups"] == [[rank for rank in range(4) if nodes[rank] == node] for node in range(2)]
+        assert (report["scope"], report["transport"]) == ("node", "shared memory")
+    else:
+        assert (report["groups"], report["transport"]) == ([[0, 1, 2, 3]], "shared memory + horovod")
+    assert report["kernels"] == "native"
 
 
 def test_a_missing_runtime_says_how_to_get_it(driver, tmp_path):

@@ -22,7 +22,7 @@ EXAMPLE = ROOT / "examples/mpi_train.py"
 @pytest.mark.parametrize("transport", ["auto", "runtime"])
 def test_the_example_learns(tmp_path, transport):
     command = [sys.executable, "-m", "mpi4py", str(EXAMPLE)]
-    output = run_job(driver, "2", command, tmp_path, BYTEPS_SYNC_BN_GLOBAL="1", SYNCBN_TRANSPORT=transport)
+    output = run_job(driver, "2", command, tmp_path, SYNCBN_TRANSPORT=transport)
     assert float(re.search(r"accuracy (\S+) after \d+ steps on 2 ranks", output)[1]) > 0.9
 
 

@@ -82,6 +82,7 @@ def scopes_and_flags():
     pair = (0, 1) if RANK < 2 else (2, 3)
     node = (1,) if RANK == 1 else (0, 2, 3)
     for flags, scope, group in (
+        ({}, None, EVERYONE),
         ({}, 2, pair),
         ({"BYTEPS_SYNC_BN_GLOBAL": "0"}, None, node),
         ({"BYTEPS_SYNC_BN_GLOBAL": "1"}, None, EVERYONE),

@@ -55,7 +55,7 @@ def reference(epochs):
     return train(Network(), [DATA] * epochs)
 
 
-def make_trainer(epochs=2, *, strategy="ddp", scope="global", **options):
+def make_trainer(epochs=2, *, strategy="ddp", scope=None, **options):
     plugins = [SyncBatchNormPlugin(scope=scope)]
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     return lightning.Trainer(strategy=strategy, devices=2, max_epochs=epochs, plugins=plugins, **quiet, **options)

@@ -31,7 +31,7 @@ def test_groups_of_two_in_a_layer_and_its_copies(replica):
 
 
 def test_one_host_is_one_node(replica):
-    check_step(replica, replica.layer(scope=None), batches(replica))
+    check_step(replica, replica.layer(scope="node"), batches(replica))
 
 
 @pytest.mark.filterwarnings("ignore:xla has no channel")
@@ -42,11 +42,11 @@ def test_nodes_may_be_interleaved_or_unequal(replica, names):
     check_step(replica, layer, batches(replica), group)
 
 
-@pytest.mark.parametrize("flag", ["1", "0"])
+@pytest.mark.parametrize("flag", ["1", "0", ""])
 def test_the_global_flag(replica, flag):
     variables = {"BYTEPS_SYNC_BN_GLOBAL": flag, "SYNCBN_NODE": f"pair {replica.rank // 2}"}
     layer = replica.layer(scope=None, variables=variables)
-    check_step(replica, layer, batches(replica), replica.everyone if flag == "1" else pair_of(replica))
+    check_step(replica, layer, batches(replica), pair_of(replica) if flag == "0" else replica.everyone)
 
 
 def test_the_skip_flag(replica):
