@@ -9,6 +9,8 @@ GPU_PYTHON ?= python3
 .PHONY: demo test lint test-runtimes $(RUNTIMES:%=test-%) test-install test-scale test-cuda-emulated test-gpu
 .PHONY: test-compile test-full bench bench-docs soak sanitize clean
 .NOTPARALLEL:
+# Or each of the tests' hundreds of processes would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/has-demo
 	$(BIN)/syncbn demo

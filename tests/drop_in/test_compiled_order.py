@@ -13,7 +13,7 @@ from syncbn_core import SyncError
 from tests.drop_in.random_networks import check_towers
 from tests.rig.oracle import assert_close, check_step, make_batch, randomise, unequal_batches
 
-pytestmark = [pytest.mark.layout("2"), pytest.mark.compiles]
+pytestmark = [pytest.mark.layout("2"), pytest.mark.compiles, pytest.mark.layer_only]
 
 
 def compiled(function, backend="inductor"):

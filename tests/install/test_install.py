@@ -13,6 +13,8 @@ import pytest
 from tests.rig.cluster import ROOT, clean_environment
 from tests.rig.torchrun import torchrun
 
+QUICKLY = {"SYNCBN_CFLAGS": "-Og"}  # the runtimes' tests have a wheel with the usual flags
+
 
 def run(*command, cwd, **variables):
     result = subprocess.run(command, cwd=cwd, env=clean_environment(**variables), capture_output=True, text=True)
@@ -57,8 +59,9 @@ def check_on_two_ranks(syncbn):
     return report["kernels"], report["transport"], errors
 
 
+@pytest.mark.timeout(900)
 def test_the_demo_from_a_wheel(source, tmp_path):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", source, cwd=tmp_path)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", source, cwd=tmp_path, **QUICKLY)
     (wheel,) = tmp_path.glob("syncbn-*-cp39-abi3-*.whl")
     report = json.loads(run(install(wheel, tmp_path), "demo", "--json", cwd=tmp_path).stdout)
     accuracy = report["accuracy"]
@@ -70,7 +73,7 @@ def test_the_demo_from_a_wheel(source, tmp_path):
 
 
 def test_from_a_git_url(source, tmp_path):
-    syncbn = install(f"git+{source.as_uri()}", tmp_path, SYNCBN_CFLAGS="-Og")  # which compiles sooner
+    syncbn = install(f"git+{source.as_uri()}", tmp_path, **QUICKLY)
     assert check_on_two_ranks(syncbn)[:2] == ("native", "shared memory")
 
 

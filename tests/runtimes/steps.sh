@@ -22,7 +22,8 @@ create_venv_with_torch() {
       rm -rf "$env_dir"
       create_venv
       pip_install "torch==$version" numpy
-      compile_bytecode
+      # On every core, and before four ranks each compile what they import. Some of torch's files are for later Pythons.
+      "$env_dir/bin/python" -W ignore -m compileall -qq -j 0 -x '/tests?/' "$(site_packages)" || true
       touch "$env_dir/.built"
     fi
   )
@@ -38,17 +39,11 @@ create_conda_env() {
   micromamba create --yes --quiet --prefix "$env_dir" --override-channels --channel conda-forge pip "$@"
 }
 
-# Bytecode is left to compile_bytecode, which uses every core where pip uses one.
+# The tests import a small part of most packages, and write its bytecode then.
 pip_install() {
   "$env_dir/bin/python" -m pip install --no-compile --no-warn-script-location --progress-bar off "$@"
 }
 
 install_test_tools() {
   pip_install 'pytest>=8' 'pytest-timeout>=2.3' 'hypothesis>=6.100'
-}
-
-# Under PYTHONDONTWRITEBYTECODE every rank of every test would otherwise compile its framework again.
-compile_bytecode() {
-  # Some packages ship files that are not valid Python for this version. pip ignores those too.
-  "$env_dir/bin/python" -W ignore -m compileall -qq -j 0 -x '/tests/' "$(site_packages)" || true
 }

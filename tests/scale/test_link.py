@@ -1,5 +1,7 @@
 """Bytes on the link, in messages of 16 bytes a channel. Each job also checks its numbers, and has a mismatch named."""
 
+import pytest
+
 from tests.rig.cluster import ROOT
 from tests.runtimes.launched.job import ISOLATE, module_command, run_command
 
@@ -14,5 +16,6 @@ def test_two_nodes_of_four_send_one_message_each(tmp_path):
     assert 2 <= messages_of_one_exchange(tmp_path, 2, 4) <= 2.5
 
 
-def test_66_nodes_send_a_few_messages_each(tmp_path):
-    assert 1 <= messages_of_one_exchange(tmp_path, 66, 1) / 66 <= 6
+@pytest.mark.parametrize("nodes", [16, pytest.param(66, marks=pytest.mark.full_only)])
+def test_many_nodes_send_a_few_messages_each(tmp_path, nodes):
+    assert 1 <= messages_of_one_exchange(tmp_path, nodes, 1) / nodes <= 6

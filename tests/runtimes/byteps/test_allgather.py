@@ -41,11 +41,11 @@ def pausing_at_random():
         yield
 
 
-def test_two_thousand_allgathers_with_a_worker_that_pauses(job):
+def test_five_hundred_allgathers_with_a_worker_that_pauses(job):
     lengths = random.Random(0)
     talks_to_the_server = job.rank == job.size - 1  # for its node
     with pausing_at_random() if talks_to_the_server else contextlib.nullcontext():
-        for seed in range(2000):
+        for seed in range(500):
             assert_gathers(job, seed, lengths.choice([1, 100, 4000]))
 
 

@@ -15,7 +15,13 @@ def runtime_of(driver):
     return driver.ADAPTER.split(".")[-1]
 
 
-@pytest.mark.parametrize(("flag", "scope"), [("1", "global"), ("0", "node")])
+@pytest.mark.parametrize(
+    ("flag", "scope"),
+    [  # the one that is the default would pass even if it did not come through
+        pytest.param("1", "global", marks=[pytest.mark.full_only("horovod"), pytest.mark.full_only("horovod-mpi")]),
+        pytest.param("0", "node", marks=pytest.mark.full_only("byteps")),
+    ],
+)
 def test_the_flag_comes_through_the_launcher_and_mistakes_are_named(driver, tmp_path, flag, scope):
     command = module_command("tests.runtimes.launched.script_job", driver.__name__, "2+2", scope)
     run_job(driver, "2+2", command, tmp_path, BYTEPS_SYNC_BN_GLOBAL=flag)
@@ -29,12 +35,14 @@ def test_a_rank_can_exit_after_its_time_limit(driver, tmp_path, layout):
     assert (tmp_path / "gave up").exists() and not (tmp_path / "did not exit").exists()
 
 
+@pytest.mark.full_only("horovod-mpi")
 def test_the_example_learns(driver, tmp_path):
     example = [sys.executable, str(ROOT / "examples" / f"{runtime_of(driver)}_train.py")]
     output = run_job(driver, "1+1", example, tmp_path)
     assert float(re.search(r"accuracy (\S+)", output)[1]) > 0.9
 
 
+@pytest.mark.full_only("horovod")
 def test_syncbn_check(driver, tmp_path):
     output = run_job(driver, "2+2", [SYNCBN, "check", "--json"], tmp_path)
     output = re.sub(r"(?m)^\[\d+\]<stdout>:", "", output)  # horovodrun's prefix

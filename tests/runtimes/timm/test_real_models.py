@@ -25,10 +25,19 @@ MODELS = {
 
 
 @pytest.mark.layout("2")
-@pytest.mark.parametrize("recompute", [None, False, True], ids=["converted", "fused", "recomputed"])
+@pytest.mark.parametrize(
+    "recompute",
+    [None, pytest.param(False, marks=pytest.mark.full_only), True],
+    ids=["converted", "fused", "recomputed"],
+)
 @pytest.mark.parametrize(
     ("name", "layers", "joined"),
-    [("timm's resnet18", 20, 9), ("efficientnet_b0", 49, 33), ("resnet18", 20, 9), ("mobilenet_v3_small", 34, 23)],
+    [
+        pytest.param("timm's resnet18", 20, 9, marks=pytest.mark.full_only),
+        ("efficientnet_b0", 49, 33),
+        ("resnet18", 20, 9),
+        ("mobilenet_v3_small", 34, 23),
+    ],
 )
 def test_a_model_matches_itself_and_reverts_exactly(job, name, layers, joined, recompute):
     plain = MODELS[name]()

@@ -1,6 +1,7 @@
 """Four XLA replicas as threads of this process, set up as `torch_xla.launch` does it."""
 
 import functools
+import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -69,6 +70,9 @@ def run_on_replicas(function, **arguments):
         try:
             replica = Replica(rank, barrier, lock, board)
             function(replica, **arguments)
+            replica.share()
+            if rank == 0:  # garbage that went between two replicas' syncs would leave a collective to only one
+                gc.collect()
             replica.share()
             replica.end_step()  # so that nothing is left for the next test
         except BaseException:
