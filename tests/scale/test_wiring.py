@@ -1,5 +1,6 @@
 """Which levels a set-up chooses, for groups and runtimes of each kind."""
 
+import re
 import warnings
 from unittest import mock
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 from syncbn_adapters._cli import check
 from syncbn_adapters._sync import wiring
-from syncbn_core import SyncError, collective
+from syncbn_core import SyncError
 from tests.rig.oracle import TOLERANCE, assert_close, check_step, make_batch, randomise, unequal_batches
 
 DRIVERS = ["tests.rig.torch_driver"]
@@ -78,16 +79,16 @@ def test_a_node_without_shared_memory_leaves_the_others_theirs(job):
     assert job.share(sum("rank 3 cannot use shared memory" in str(w.message) for w in caught)) == [0, 0, 1, 0, 0, 0]
 
 
-def test_another_width_within_a_node_is_named_although_gloo_could_not_carry_it(job):
-    width = 5000 if job.rank == 3 else 3
-    layer = job.layer(width, name=f"bn{width}")
-    with (
-        mock.patch.object(collective.log, "error") as logged,
-        pytest.raises(SyncError, match=r"on ranks 0, 1, 2, 4, 5 met layer 'bn5000' .* 5000 channels on rank 3"),
-    ):
-        layer(torch.randn(2, width))
-    assert logged.call_count == (job.rank == 2)
-    check_step(job, job.layer(), unequal_batches(job))
+@pytest.mark.parametrize("odd", [[3], [2], [0], [0, 2], [0, 2, 4], [1, 2, 5]], ids=str)
+@pytest.mark.parametrize("own_group", [False, True])
+def test_another_width_within_a_node_is_named_although_gloo_could_not_carry_it(job, odd, own_group):
+    width = 5000 if job.rank in odd else 3
+    options = {"process_group": dist.group.WORLD} if own_group else {}
+    with pytest.raises(SyncError) as caught:
+        job.layer(width, name=f"bn{width}", **options)(torch.randn(2, width))
+    assert "layer 'bn3'" in str(caught.value)
+    assert re.search(rf"'bn5000' \(forward\) with 5000 channels on ranks? {str(odd)[1:-1]}\b", str(caught.value))
+    check_step(job, job.layer(**options), unequal_batches(job))
 
 
 def test_one_rank_may_have_float64_input(job):

@@ -19,8 +19,7 @@ import numpy as np
 
 from syncbn_core import SyncError
 from syncbn_core.arrays import Array
-from syncbn_core.collective import UnequalSizes, Wait, log
-from syncbn_core.faults import find_fault
+from syncbn_core.collective import UnequalSizes, Wait
 from syncbn_core.message import CHECKED_WORDS, HEADER_WORDS, POOLED, Header
 from syncbn_core.scope import Ranks
 
@@ -66,6 +65,7 @@ class Levels:
         node_of = {member: number for number, node in enumerate(layout.nodes) for member in node}
         row_of = {member: row for row, member in enumerate(self._senders)}
         self._node = layout.nodes[node_of[rank]]
+        self._is_first = rank == self._node[0]
         self._node_in_group = [group_of[rank].index(member) for member in self._node]
         self._first_rows = [row_of[node[0]] for node in layout.nodes]
         self._own_rows = [row_of[member] for member in group_of[rank]]
@@ -107,6 +107,8 @@ class Levels:
 
     def _exchange(self, header: Header, in_float64: bool, message: Array, wait: Wait) -> tuple[_Verdict, Array]:
         header, flagged = self._within_node(header, np.append(message.view(np.uint8), np.uint8(in_float64)), wait)
+        if self._notices is not None and self._is_first:
+            self._notices.offer((header, flagged.shape[1]))
         rows, in_float64 = flagged[:, :-1].copy(), flagged[:, -1].any()
         result_bytes = rows.shape[1] * (1 if header.direction in POOLED else len(self._own_rows))
         verdict, result = _Verdict.UNEQUAL, None
@@ -123,7 +125,8 @@ class Levels:
     def _within_node(self, header: Header, message: Array, wait: Wait) -> tuple[Header, Array]:
         """The call that the node is in, and its rows of bytes. The first has NaN for header words that differ.
 
-        A node at odds with itself still joins the others, which wait for it, in the call that most of its ranks are in.
+        A node at odds with itself still joins the others, which wait for it. Gloo aborts on unequal sizes, so it asks
+        them which call they are in. Without a noticeboard it takes the one that most of its ranks are in.
         """
         if self._memory is None:
             return header, message[None]
@@ -133,15 +136,16 @@ class Levels:
             sizes = [message.nbytes] * len(rows)
         except UnequalSizes as error:
             rows, starts, sizes = None, [head[:_HEADER_BYTES] for head in error.heads], error.sizes
-            if self.layout.by_first_ranks and self._bridge is not None:  # Gloo aborts if the guess below is wrong
-                log.error("syncbn: %s", find_fault(list(map(Header.decode_bytes, starts)), self._node, wait.advice))
         if rows is not None and len(set(starts)) == 1:
             return header, rows
         [((start, size), _)] = collections.Counter(zip(starts, sizes)).most_common(1)
+        header = Header.decode_bytes(start) or header
+        if rows is None and self._notices is not None:
+            header, size = self._notices.ask_for_call((header, size), self._is_first, len(self.layout.nodes), wait)
         heads = np.frombuffer(b"".join(starts)).reshape(len(starts), -1)
         rows = np.zeros((len(starts), size), np.uint8) if rows is None else rows
         rows[0, :_HEADER_BYTES] = np.where((heads == heads[0]).all(0), heads[0], np.nan).view(np.uint8)
-        return Header.decode_bytes(start) or header, rows
+        return header, rows
 
     def _between_nodes(
         self, bridge: Bridge, header: Header, in_float64: bool, rows: Array, wait: Wait

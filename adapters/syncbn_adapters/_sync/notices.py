@@ -7,10 +7,15 @@ import json
 import time
 from collections.abc import Sequence
 
+import numpy as np
+
 from syncbn_core.arrays import Array
 from syncbn_core.collective import Noticeboard, Wait
 from syncbn_core.errors import SyncError, add_context
+from syncbn_core.message import Header
 from syncbn_core.scope import Ranks
+
+Call = tuple[Header, int]  # with the bytes of its message
 
 _FIRST_LOOK, _RAREST_LOOK = 0.5, 5.0  # seconds; a thousand waiting ranks must not swamp the board
 _PATIENCE_FOR_HEADERS = 10.0  # seconds
@@ -26,10 +31,14 @@ class Notices:
         self._rank = rank
         self._exchanges = itertools.count()
         self._knows_of_a_failure = False
+        self._calls = ""  # the topic of the present exchange's calls
+        self._offer: Call | None = None
 
     def attend(self, wait: Wait) -> None:
         """For each exchange, on every rank. A long wait then learns who is late, and ends if a peer fails."""
-        topic, next_look, has_signed = f"{self._name}/waiting/{next(self._exchanges)}", _FIRST_LOOK, False
+        number = next(self._exchanges)
+        topic, next_look, has_signed = f"{self._name}/waiting/{number}", _FIRST_LOOK, False
+        self._calls, self._offer = f"{self._name}/calls/{number}", None
 
         def ask_around(waited: float, due: float) -> Sequence[int]:
             nonlocal next_look, has_signed
@@ -37,6 +46,9 @@ class Notices:
                 next_look = waited + min(waited / 2, _RAREST_LOOK)
                 if (failure := self.first_failure()) is not None:
                     raise wait.ended_by(failure)
+                if self._offer is not None and self._board.read(self._calls):
+                    self._post_call(self._offer, is_sure=True)
+                    self._offer = None
             if not has_signed and waited >= due / 3:  # early enough for those who have waited longer
                 has_signed = True
                 self._board.post(topic, str(self._rank))
@@ -44,6 +56,28 @@ class Notices:
             return [index for index, rank in enumerate(self._ranks) if rank not in waiting] if waiting else ()
 
         wait.ask_around = ask_around
+
+    def offer(self, call: Call) -> None:
+        """This node's, to be told to any node that asks while this rank waits."""
+        self._offer = call
+
+    def ask_for_call(self, guess: Call, speaks: bool, nodes: int, wait: Wait) -> Call:
+        """For the ranks of a node at odds with itself: the call of one that is not, or else the first guess."""
+        lines: list[tuple[bool, list[float], int, int]] = []
+
+        def is_answered() -> bool:
+            lines[:] = map(json.loads, self._board.read(self._calls))
+            return len(lines) >= nodes or any(is_sure for is_sure, *_ in lines)
+
+        if speaks:
+            self._post_call(guess, is_sure=False)
+        wait.until(is_answered)
+        _, words, size, _ = max(lines, key=lambda line: line[0])
+        return Header.decode(np.array(words)) or guess[0], size
+
+    def _post_call(self, call: Call, is_sure: bool) -> None:
+        # With the rank, since some stores take a line that is there already for posted.
+        self._board.post(self._calls, json.dumps([is_sure, call[0].encode().tolist(), call[1], self._rank]))
 
     def first_failure(self) -> str | None:
         failure = next(iter(self._board.read(f"{self._name}/failed")), None)

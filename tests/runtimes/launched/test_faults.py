@@ -46,6 +46,14 @@ def test_a_layer_that_meets_an_allgather(job, odd_ranks):
 
 
 @pytest.mark.layout("2+2")
+def test_a_nodes_first_rank_of_another_width_is_named(job):
+    width = 5000 if job.rank == 0 else 3
+    with pytest.raises(SyncError, match=r"'bn5000' .* on rank 0 met layer 'bn3'"):
+        job.layer(width, name=f"bn{width}")(torch.randn(2, width))
+    check_step(job, job.layer(), unequal_batches(job))
+
+
+@pytest.mark.layout("2+2")
 @both_transports
 @pytest.mark.parametrize("other_width", [4, 5000])
 def test_different_widths_are_named_without_debug(job, scope, other_width):
