@@ -66,7 +66,8 @@ class Channels:
     def count(self, like: Array) -> Array:
         """How many values each channel has, as a scalar with the dtype and device of the vector `like`."""
         if self._mask is None:
-            return self._xp.full_like(like[0], math.prod(self._positions))
+            count = math.prod(self._positions)
+            return like.new_full((), count) if hasattr(like, "new_full") else self._xp.asarray(count, like.dtype)
         return cast(self._mask.sum(), like.dtype)
 
     def spread(self, vector: Array) -> Array:

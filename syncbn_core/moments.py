@@ -66,6 +66,18 @@ def merge_moments(parts: Moments | Sequence[Moments]) -> Moments:
     return Moments(count, mean, (parts.m2 + counts * offsets * offsets).sum(0))
 
 
+def local_remainder(x: Array, moments: Moments, *, axis: int = 1, mask: Array | None = None) -> Array:
+    """The true mean of `x`, less its rounded one. It is tiny, but the weight gradient has it once for each value."""
+    channels = Channels(x, axis, mask)
+    return channels.sum(channels.keep(widen(x) - channels.spread(moments.mean))) / at_least_one(moments.count)
+
+
+def merge_remainders(parts: Moments, remainders: Array, merged: Moments) -> Array:
+    """That of the joined batch. `parts` and `remainders` have a leading rank axis."""
+    shares = parts.count[:, None] / at_least_one(merged.count)
+    return (shares * (parts.mean - merged.mean + remainders)).sum(0)
+
+
 def stack_fields(parts: Sequence[Sequence[Array]]) -> list[Array]:
     """Each field of the ranks' tuples, with a leading rank axis."""
     shapes = {tuple(part[-1].shape) for part in parts}

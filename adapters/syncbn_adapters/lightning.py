@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from syncbn_core import SyncError
 from syncbn_core.scope import Scope, check_scope
 
 from ._require import require
@@ -11,6 +12,7 @@ from ._require import require
 require("lightning.pytorch", "Install it with `pip install 'syncbn[lightning]'`.")
 
 from lightning.pytorch.plugins import LayerSync  # noqa: E402
+from lightning.pytorch.strategies import ParallelStrategy  # noqa: E402
 from torch import nn  # noqa: E402
 
 from ._torch.layer import Model, SyncBatchNorm  # noqa: E402
@@ -47,6 +49,7 @@ class SyncBatchNormPlugin(LayerSync):  # type: ignore[misc]
     def __init__(self, *, scope: Scope | None = None) -> None:
         self._scope = None if scope is None else check_scope(scope)
         self._changes: list[_Change] = []
+        self._is_applied = False
 
     def apply(self, model: Model) -> Model:
         """Convert `model` in place, and return it. Lightning calls this as `fit` begins."""
@@ -57,6 +60,7 @@ class SyncBatchNormPlugin(LayerSync):  # type: ignore[misc]
                 new = vars(layer)
                 replaced = {name: value for name, value in old.items() if name not in new or new[name] is not value}
                 self._changes.append(_Change(layer, old_class, type(layer), new.keys() - old.keys(), replaced))
+        self._is_applied = True
         return model
 
     def revert(self, model: Model) -> Model:
@@ -64,8 +68,23 @@ class SyncBatchNormPlugin(LayerSync):  # type: ignore[misc]
 
         Lightning also calls this after an error, on that rank alone and perhaps before `apply`. So it sends nothing.
         """
+        self._is_applied = False
         while self._changes:
             self._changes.pop().undo()
         if not any(isinstance(module, SyncBatchNorm) for module in model.modules()):
             revert(model)  # a hook may have fused the layers that are now plain again
         return model
+
+
+def _check_before_training(strategy: Any) -> None:
+    plugin = strategy._layer_sync
+    if isinstance(plugin, SyncBatchNormPlugin) and not plugin._is_applied and strategy.world_size > 1:
+        raise SyncError(
+            f"{type(strategy).__name__} ignores SyncBatchNormPlugin, so nothing would be synchronised. Drop the plugin "
+            "and call convert(model) yourself; with tensor parallelism, pass the data-parallel mesh as process_group=."
+        )
+    _on_train_start(strategy)
+
+
+# Every such strategy accepts the plugin, but only some call it, and a plugin has no hook of its own.
+_on_train_start, ParallelStrategy.on_train_start = ParallelStrategy.on_train_start, _check_before_training

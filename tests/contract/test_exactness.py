@@ -221,11 +221,16 @@ def test_no_eps_and_no_spread_give_the_bias(job):
 @pytest.mark.sweep("kernels")
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_the_weight_gradient_of_two_million_values_a_channel(job, create_graph):
+    check_the_weight_gradient(job, create_graph)
+
+
+def check_the_weight_gradient(job, create_graph=False):
     # The ranks' means are close, so that the gradient is small beside the sum of the upstream gradient.
     batches = [make_batch(0, (4, 2, 512, 512), mean=30.0, seed=rank) for rank in job.everyone]
     (x, dy), layer = (tensor.to(job.device) for tensor in batches[job.rank][:2]), job.layer(2)
     y = layer(x.requires_grad_())
     gradient, _ = torch.autograd.grad(y, [layer.weight, x], dy + 0.5, create_graph=create_graph)
+    getattr(job, "end_step", lambda: None)()
     joined = torch.nn.functional.batch_norm(exact(torch.cat([batch.x for batch in batches])), None, None, training=True)
     expected = (joined.chunk(job.size)[job.rank] * exact(dy + 0.5)).sum((0, 2, 3))
     assert_close(gradient, expected, 10 * TOLERANCE[torch.float32])

@@ -46,3 +46,14 @@ def test_spans_name_the_layer_and_hold_its_wait(job):
         f"syncbn {kind}: {name}" for phase, name in steps for kind in (phase, "wait")
     ]
     assert all(wait.cpu_parent is step for step, wait in zip(spans[::2], spans[1::2]))
+
+
+@pytest.mark.layout("2")
+def test_no_rank_is_named_for_a_wait_that_is_small_beside_the_work(job):
+    model, x = two_layers(job, "global")
+    job.share()
+    with job.api.timings() as timed:
+        time.sleep(0.01 * job.rank)
+        model(x).sum().backward()
+        timed._recorder.start -= 100  # as if the rest of the block had taken so long
+    assert timed.slowest_rank() is None

@@ -1,8 +1,11 @@
 """`absent` and `until_all_done`: ranks without data answer the others, and count for nothing."""
 
+import collections
 import contextlib
 import copy
 import functools
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -158,3 +161,62 @@ def test_leaving_the_loop_early_leaves_nothing_behind(job):
             1 / (1 - step)
     assert kept.traceback
     check_step(job, job.layer(), unequal_batches(job))
+
+
+def to_the_first_repeat(job):
+    """An iterator that is kept after the loop has been left. Only rank 0 has run out."""
+    kept = enumerate(job.api.until_all_done(range(1 if job.rank == 0 else 3)))
+    for step, _ in kept:
+        if step == 1:
+            return kept
+
+
+def read_ahead(items, depth):
+    queue = collections.deque()
+    for item in items:
+        queue.append(item)
+        if len(queue) > depth:
+            yield queue.popleft()
+    yield from queue
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["no checkpoint", "non-reentrant", "reentrant"])
+def test_a_kept_iterator_never_leaves_a_rank_training_on_nothing(job, reentrant):
+    layer, x = randomise(job.layer()), unequal_batches(job)[job.rank].x.to(job.device)
+    call = functools.partial(checkpoint, lambda _: layer(x), use_reentrant=reentrant)
+    kept = to_the_first_repeat(job)
+    y = layer(x) if reentrant is None else call(torch.ones(1, device=job.device, requires_grad=True))
+    expected = pytest.raises(SyncError, match="delete what still holds its iterator")
+    with expected if job.rank == 0 else contextlib.nullcontext():
+        y.square().sum().backward()
+    del kept
+    check_step(job, layer, unequal_batches(job))
+
+
+@pytest.mark.parametrize(("depth", "threaded"), [(1, False), (9, False), (9, True)])
+def test_reading_ahead_of_the_loop_is_an_error_on_the_rank_that_runs_out(job, depth, threaded):
+    layer, x = randomise(job.layer()), unequal_batches(job)[job.rank].x.to(job.device)
+    items = read_ahead(job.api.until_all_done(range(2 if job.rank == 0 else 3)), depth)
+    if threaded:
+        with ThreadPoolExecutor(1) as thread:
+            items = thread.submit(list, items).result()
+    errors = []
+    for _, weight in items:
+        try:
+            (layer(x).square().sum() * (weight / 4)).backward()
+        except SyncError as error:
+            errors.append(str(error))
+    assert bool(errors) == (job.rank == 0) and all("until_all_done(prefetch(loader))" in text for text in errors)
+
+
+@pytest.mark.layout("2")
+def test_a_repeated_batch_may_have_a_penalty_an_attack_and_a_loss_that_waits(job):
+    layer, losses = randomise(job.layer()), []
+    for x, weight in job.api.until_all_done([unequal_batches(job)[job.rank].x.to(job.device)] * (1 + 2 * job.rank)):
+        x = x.clone().requires_grad_()
+        torch.autograd.grad(layer(x).sin().sum(), x)
+        (slope,) = torch.autograd.grad(layer(x).sin().sum(), x, create_graph=True)
+        losses.append((layer(x).sin().sum() + slope.square().sum(), weight))
+    sum(weight * loss for loss, weight in losses).backward()
+    assert layer.weight.grad.isfinite().all() and layer.weight.grad.any()
+    assert pickle.loads(pickle.dumps([weight for _, weight in losses])) == [1, 2 * job.rank, 2 * job.rank]

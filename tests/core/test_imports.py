@@ -5,6 +5,7 @@ import collections
 import graphlib
 import importlib.util
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,14 @@ def test_a_checkout_that_is_not_installed_knows_its_version():
     # -S leaves out site-packages, and with it every framework and our own metadata.
     result = subprocess.run([sys.executable, "-S", "-c", code], cwd=sources, capture_output=True, text=True, timeout=60)
     assert re.match(r"\d+\.\d+\.\d+", result.stdout), result.stderr
+
+
+def test_the_package_imports_from_a_zip(tmp_path):
+    archive = shutil.make_archive(tmp_path / "syncbn", "zip", Path(__file__).parents[2] / "adapters", "syncbn_adapters")
+    result = run(
+        f"import sys; sys.path.insert(0, {archive!r}); import syncbn_adapters.torch_distributed as a; print(a)"
+    )
+    assert archive in result.stdout, result.stderr
 
 
 def import_graph(root):

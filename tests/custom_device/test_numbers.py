@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from syncbn_adapters._sync import group as _group
-from tests.contract.test_exactness import channels_last
+from tests.contract.test_exactness import channels_last, check_the_weight_gradient
 from tests.rig.oracle import (
     ACTIVATIONS,
     TOLERANCE,
@@ -123,3 +123,7 @@ def test_a_converted_model_trains_as_one_process_on_the_joined_batch(job):
     state = job.api.revert(model).state_dict()
     for name, expected in single.state_dict().items():
         assert_close(state[name], expected, TOLERANCE[torch.float32], name)
+
+
+def test_the_weight_gradient_of_four_million_values_a_channel(job):
+    check_the_weight_gradient(job)

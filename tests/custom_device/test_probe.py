@@ -39,6 +39,14 @@ def test_a_failure_is_not_taken_for_a_missing_feature(job, kind, text):
     check_step(job, layer, unequal_batches(job))
 
 
+def test_a_refusal_is_known_under_a_stack_trace(job):
+    trace = "\nException raised from getBackend at ProcessGroup.hpp:1 (most recent call first):\n#5 c10::Error::Error("
+    refusal = RuntimeError(f"No backend type associated with device type toy{trace}")
+    refusing, layer = backend_on_the_device(job, mock.Mock(side_effect=refusal))
+    with refusing:
+        check_step(job, layer, unequal_batches(job))
+
+
 def test_a_backend_that_delivers_other_values(job):
     broken, layer = backend_on_the_device(job, lambda rows: (rows.fill_(1), None)[1])
     with broken, pytest.raises(SyncError, match=r"allgather of toy tensors returned \[1.0, 1.0, 1.0, 1.0\]"):

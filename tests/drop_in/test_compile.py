@@ -136,6 +136,18 @@ def test_absent_and_masked_around_a_graph(job):
     assert_close(model[0].running_var, torch.cat([batch.x for batch in unequal_batches(job)]).var((0, 2, 3)), 2e-5)
 
 
+def test_a_compiled_loss_under_until_all_done(job):
+    compile_whole, _ = counting_compiler("aot_eager")
+    layer, x = randomise(job.layer()), unequal_batches(job)[job.rank].x.to(job.device)
+    loss_of = compile_whole(lambda x, weight: layer(x).sin().sum() * weight)
+    for step, (_, weight) in enumerate(job.api.until_all_done(range(1 + 3 * job.rank))):
+        (gradient,) = torch.autograd.grad(loss_of(x, 1.0 if step == 3 else weight), layer.weight)
+        if job.rank == 0 and step:
+            assert gradient.isnan().all() if step == 3 else not gradient.any()
+        else:
+            assert gradient.isfinite().all() and gradient.any()
+
+
 def test_a_checkpoint_around_a_graph_needs_its_block_in_backward(job):
     compile_whole, _ = counting_compiler("aot_eager")
     x = unequal_batches(job)[job.rank].x.to(job.device).requires_grad_()

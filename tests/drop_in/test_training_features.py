@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from tests.contract.test_uneven import check_uneven_training
 from tests.drop_in.models import Block, CallsFunctional, CallsSuper, check_against_one_process
@@ -191,3 +191,17 @@ def test_an_optimizer_built_before_converting_still_trains_the_layer(job):
     job.api.convert(model, scope="global")(x).backward(dy)
     optimizer.step()
     assert_close(model.weight, before - model.weight.grad, TOLERANCE[torch.float32])
+
+
+@pytest.mark.layout("2", "2+2")
+@pytest.mark.sweep("kernels", "transport")
+def test_a_first_step_in_a_selective_checkpoint_that_saves_all_but_the_activations(job):
+    def policy(context, operator, *args, **kwargs):
+        return CheckpointPolicy.PREFER_RECOMPUTE if "relu" in str(operator) else CheckpointPolicy.MUST_SAVE
+
+    job.forget_groups()
+    layer = randomise(job.layer())
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    call = functools.partial(checkpoint, lambda x: layer(x).relu(), use_reentrant=False, context_fn=contexts)
+    for seed in range(2):
+        check_step(job, layer, unequal_batches(job, seed=seed), relu=True, call=call)

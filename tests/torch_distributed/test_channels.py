@@ -106,9 +106,30 @@ def test_pipeline_stages_merge_their_statistics_within_their_own_groups(job):
         warnings.simplefilter("error")
         job.api.merge_running_stats(model, process_group=group)
     assert model[0].running_mean.tolist() == [2 * stage + 0.5] * 3 and model[0].running_var.tolist() == [1.25] * 3
+    job.api.merge_running_stats(model, process_group=dist.group.WORLD)
+    assert model[0].running_mean.tolist() == [1.5] * 3
+
+
+@pytest.mark.layout("2+2")
+def test_layers_with_groups_of_their_own_are_not_merged_with_the_others(job):
+    stage = job.rank // 2
+    group = [dist.new_group([0, 1]), dist.new_group([2, 3])][stage]
+    model = job.api.convert(nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)), process_group=group, exclude="1")
+    for layer in model:
+        layer.running_mean.fill_(100 * stage)
     with pytest.warns(UserWarning, match=r"layer '0' has a group of its own .* process_group="):
         job.api.merge_running_stats(model)
-    assert model[0].running_mean.tolist() == [1.5] * 3
+    assert [(layer.running_mean[0], layer.running_var[0]) for layer in model] == [(100 * stage, 1)] * 2
+
+
+@pytest.mark.layout("3")
+@pytest.mark.disposable
+def test_groups_that_only_some_ranks_have_made(job):
+    job.set(SYNCBN_TRANSPORT="runtime", SYNCBN_NODE=str(job.rank // 2))
+    for scope, group in [("global", job.everyone), ("node", [0, 1] if job.rank < 2 else [2])]:
+        if job.rank < 2:
+            dist.new_group([0, 1], use_local_synchronization=True)
+        check_step(job, randomise(job.layer(scope=scope)), unequal_batches(job), group)
 
 
 @pytest.mark.layout("2+2")

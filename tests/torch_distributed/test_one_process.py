@@ -1,5 +1,7 @@
 """The layer with no runtime: promises 8 and 9, and bad input."""
 
+import copy
+import math
 import pickle
 from pathlib import Path
 
@@ -9,7 +11,15 @@ from torch import nn
 
 from syncbn_adapters import _native, torch_distributed
 from syncbn_adapters._torch import plan
-from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather, convert, merge_running_stats, revert
+from syncbn_adapters.torch_distributed import (
+    SyncBatchNorm,
+    allgather,
+    convert,
+    describe,
+    fuse,
+    merge_running_stats,
+    revert,
+)
 from syncbn_core import SyncError
 from tests.rig.oracle import ALONE, assert_close, assert_unchanged, check_step, make_batch, randomise, snapshot
 
@@ -224,3 +234,52 @@ def test_a_pickle_from_a_newer_format_says_so():
     state["_syncbn"]["format"] += 1
     with pytest.raises(ValueError, match="upgrade syncbn"):
         pickle.loads(pickle.dumps(SyncBatchNorm(3))).__setstate__(state)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"momentum": value} for value in (math.nan, math.inf, -0.1, 1.5)]
+    + [{"eps": math.inf}, {"affine": "no"}, {"track_running_stats": "False"}, {"bias": None}],
+    ids=str,
+)
+def test_arguments_that_would_be_taken_for_something_else(arguments):
+    [(name, value)] = arguments.items()
+    with pytest.raises((TypeError, ValueError), match=f"{name}={value!r}"):
+        SyncBatchNorm(3, **arguments)
+
+
+def test_a_momentum_that_is_spoilt_later_spares_the_buffers():
+    layer = convert(nn.BatchNorm1d(3))
+    before, layer.momentum = snapshot(layer), math.nan
+    with pytest.raises(ValueError, match="momentum=nan"):
+        layer(torch.randn(4, 3))
+    assert_unchanged(layer, before)
+
+
+def test_fuse_takes_no_text_for_a_flag():
+    model = convert(nn.Sequential(nn.BatchNorm1d(3), nn.ReLU()))
+    with pytest.raises(TypeError, match="recompute='no' is not a bool"):
+        fuse(model, recompute="no")
+    assert type(model) is nn.Sequential
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacrev, torch.func.jacfwd, torch.func.hessian])
+def test_eval_mode_without_buffers_under_a_transform(transform):
+    plain, x = randomise(nn.BatchNorm1d(3)).double().eval(), torch.randn(4, 3, dtype=torch.float64)
+    plain.running_mean = plain.running_var = plain.num_batches_tracked = None
+    assert_close(transform(convert(copy.deepcopy(plain)))(x), transform(plain)(x), 1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_torchscript_child_is_passed_over(loaded, tmp_path):
+    x = torch.randn(4, 3)
+    child = torch.jit.trace(nn.Sequential(nn.Linear(3, 3), nn.Tanh()), x)
+    if loaded:
+        child.save(tmp_path / "child.pt")
+        child = torch.jit.load(tmp_path / "child.pt")
+    model = nn.Sequential(child, nn.BatchNorm1d(3), nn.ReLU())
+    expected = model(x)
+    assert [layer.activation for layer in describe(fuse(convert(model))).layers] == ["relu"]
+    assert_close(model(x), expected, 2e-5)
+    assert type(revert(model)) is nn.Sequential

@@ -44,7 +44,7 @@ def test_it_is_few_python_calls_and_one_native_call_each_way(job):
         return len(ours), ours, native
 
     count, ours, native = min(calls_of_one_step() for _ in range(10))  # a step that waits long does take more
-    assert count <= 15, ours
+    assert count <= 16, ours
     assert native == ["forward", "backward"]
 
 

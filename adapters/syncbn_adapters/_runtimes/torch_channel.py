@@ -50,7 +50,7 @@ def _start_list(rows: Tensor, vector: Tensor, group: Any) -> Any:
 def _is_refusal(error: Exception) -> bool:
     if isinstance(error, NotImplementedError):
         return True
-    text = str(error).lower()
+    text = str(error).lower().partition("\nexception raised from")[0]  # without TORCH_SHOW_CPP_STACKTRACES' part
     if type(error) not in (RuntimeError, ValueError) or any(words in text for words in _FAILURES):
         return False  # DistBackendError and its kin always stand for a failure, whatever they say
     return any(words in text for words in _REFUSALS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import itertools
 import json
 import os
 import socket
@@ -21,7 +22,7 @@ from syncbn_core.collective import Collective, Runtime, UsersGroup, Wait, World
 from syncbn_core.scope import Ranks
 
 from .._sync.setup import groups_of
-from .._torch.compat import default_store, process_groups
+from .._torch.compat import default_store, group_count, process_groups, set_group_count
 from .mesh_channel import MeshChannel
 from .shutdown import leave
 from .store_noticeboard import StoreNoticeboard
@@ -67,7 +68,7 @@ class _World(World):
         super().__init__(dist.get_rank(), dist.get_world_size())
         self.has_ended = False
         self.users_groups: dict[UsersGroup, Any] = {}
-        self._has_arrived = False
+        self._meetings, self._has_arrived = 0, False
         self._everyone: Channel | None = None
         self._splits: dict[tuple[tuple[Ranks, ...], timedelta], Channel] = {}
         self.noticeboard = None if dist.get_backend() in ("mpi", "fake") else StoreNoticeboard()  # those have no store
@@ -97,14 +98,22 @@ class _World(World):
         return self._everyone
 
     def _await_everyone(self, wait: Wait) -> None:
-        """With a clock, whereas `new_group` would block without a word, and deaf to Ctrl-C."""
+        """Before `new_group`, which would block without a word, and deaf to Ctrl-C.
+
+        It also would if ranks count their groups differently, as after one with use_local_synchronization=True.
+        """
         if self.noticeboard is None:
             return
-        store = default_store()
+        store, key, count = default_store(), f"{_ARRIVALS}/{self._meetings}", group_count()
         if not self._has_arrived:
-            store.add(_ARRIVALS, 1)
+            store.add(f"{key}/{count}", 1)
+            store.add(key, 1)
             self._has_arrived = True
-        wait.until(lambda: store.add(_ARRIVALS, 0) >= self.size)
+        wait.until(lambda: store.add(key, 0) >= self.size)
+        self._meetings, self._has_arrived = self._meetings + 1, False
+        if store.add(f"{key}/{count}", 0) < self.size:
+            totals = itertools.accumulate(store.add(f"{key}/{other}", 0) for other in itertools.count())
+            set_group_count(next(highest for highest, total in enumerate(totals) if total >= self.size))
 
     def _groups_along(self, given: UsersGroup, grid: Array) -> list[Any]:
         """This rank's group in each dimension of a mesh. The last comes first, as it is usually within a node."""
@@ -162,6 +171,7 @@ class _World(World):
         limit = backend_limit(timeout)
         key = (tuple(groups), limit)
         if key not in self._splits:
+            self._await_everyone(Wait("the set-up of syncbn's groups", self.rank, range(self.size), timeout))
             made = [(ranks, dist.new_group(list(ranks), timeout=limit)) for ranks in groups if len(ranks) > 1]
             # Set-up drops the channel of a rank that is alone, or in none of the groups.
             mine = next((Channel(group, device) for ranks, group in made if self.rank in ranks), self._everyone)

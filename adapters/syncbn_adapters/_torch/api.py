@@ -13,6 +13,7 @@ from syncbn_core.scope import Scope
 from . import gather
 from .convert.model import convert
 from .layer import Model, SyncBatchNorm
+from .merge import merge_running_stats
 from .recalibrate import recalibrate
 from .timings import Timings, timings
 from .uneven import Batch, UntilAllDone
@@ -60,15 +61,17 @@ class Api:
     def merge_running_stats(self, model: nn.Module, *, process_group: Any = None) -> None:
         """Give every rank of the job, or of `process_group`, the same running statistics, in place. All must call it.
 
-        Each rank counts equally, and the variance includes the spread of the ranks' means.
+        Each rank counts by the values that it has trained on, and the variance includes the spread of the ranks' means.
+        Without `process_group`, a layer that has a group of its own stays within it.
         """
-        gather.merge_running_stats(self._layer._runtime, model, process_group)
+        merge_running_stats(self._layer._runtime, model, process_group)
 
     def until_all_done(self, batches: Iterable[Batch]) -> Iterable[tuple[Batch, float]]:
         """Each batch with a weight for its loss, until every rank of the job has run out. All ranks must loop over it.
 
         A rank that has run out gets its last batch again, inside `absent()`, with weight 0. The others get the job's
         size over the number of ranks that have data, so that averaged gradients are the average over those.
+        Multiply every loss by the weight.
         """
         return UntilAllDone(self._layer._runtime, batches)
 
@@ -78,7 +81,7 @@ class Api:
         """Set the running statistics to those of all values that each layer sees in the batches of all ranks.
 
         All ranks must call it, each with any number of batches. Nothing else changes, and after an error nothing does.
-        If `model` is in training mode, layers in eval mode count as frozen and are left alone.
+        The other modules run as in evaluation, and layers that were frozen in training are left alone.
 
         Args:
             forward: runs one batch, as `forward(model, batch)`; by default that is `model(batch)`.

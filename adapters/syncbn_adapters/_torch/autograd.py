@@ -96,9 +96,13 @@ def train_eagerly(
         return handle_torch_function(batch_norm, (x, residual), x, residual)
     if compat.forward_ad_state["_current_level"] >= 0 or compat.is_under_functorch():
         check_transforms(state.identity, x, weight, bias, residual)
+    if compat.dispatch_modes() and compat.saved_tensor_hooks(True) is not None:
+        # A selective checkpoint replays results by their order, and a recomputation lacks those of a first call.
+        with compat.without_dispatch_modes():
+            return train_eagerly(state, x, weight, bias, residual, mask, running, eps, activation, synced)
     plan = state.plan(x, mask, weight, bias, running, eps)
     state.seen.add(x.dim() if mask is None and residual is None else None)
-    forward, direction, running = state.forwards.begin(synced, running)
+    forward, direction, running = state.forwards.begin(synced, running, x, mask)
     group = (plan.group or state.join(plan, x.device)) if forward.synced else state.solo
     needs_grad = x.requires_grad and torch.is_grad_enabled()
     envelope = group.envelope(state.identity, direction, needs_grad, x.shape[1], forward.number)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import NoReturn
 
@@ -43,7 +44,7 @@ def check_input(layer: Identity, x: Tensor, vectors: tuple[Tensor | None, ...], 
         raise TypeError(f"{layer} got {x.dtype} input; {remedy}")
     if x.layout != torch.strided:
         raise TypeError(f"{layer} got {x.layout} input; call .to_dense() on it")
-    if not eps >= 0:
+    if not 0 <= eps < math.inf:
         raise ValueError(f"{layer} has eps={eps}; set it to a small positive number such as 1e-5")
     device, width = x.device, shape[1]
     for vector in vectors:
@@ -83,6 +84,13 @@ def check_transforms(layer: Identity, *inputs: Tensor | None) -> None:
     raise NotImplementedError(
         f"{layer} cannot take batch statistics under {transform}. Use torch.autograd.grad(), with "
         "create_graph=True if need be; or use running statistics in eval mode, or revert() the model."
+    )
+
+
+def refuse_momentum(layer: object, momentum: object) -> NoReturn:
+    raise ValueError(
+        f"{layer} has momentum={momentum}, which would ruin its running statistics. It is the weight of a new batch: "
+        "give it a number from 0 to 1, or None for the plain average."
     )
 
 

@@ -26,6 +26,8 @@ Observer = Callable[[Tensor, "Tensor | None", Running], None]  # of a call's inp
 class Circumstance:
     """One block, from its start."""
 
+    was_in_force = False  # for any call
+
     def __init__(self) -> None:
         self.is_open = True
         self.checkpoints, self.repeating = ([], None) if compat.is_compiling() else compat.enclosing_checkpoints()
@@ -78,6 +80,8 @@ class Circumstances:
             blocks = [*latest, *(block for block in blocks if block not in latest)]
         else:
             self._latest = [weakref.ref(block) for block in blocks]
+        for block in blocks:
+            block.was_in_force = True
         for checkpoint in entered:
             _records(checkpoint)[self] = [block for block in blocks if checkpoint not in block.checkpoints]
         return blocks

@@ -20,7 +20,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import FunctionCtx
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 from torch.nn.modules import module as all_modules
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -83,6 +83,7 @@ def is_called_as_it_is(module: nn.Module) -> bool:
 CAN_COMPILE = torch.__version__ >= "2.6"  # older versions break the graph around the eager operator
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling if CAN_COMPILE else lambda: False
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+without_dispatch_modes: Callable[[], AbstractContextManager[object]] = _disable_current_modes
 is_under_functorch: Callable[[], bool] = torch._C._are_functorch_transforms_active
 profiler_state: dict[str, bool] = vars(torch.autograd.profiler)  # has "_is_profiler_enabled"
 forward_ad_state: dict[str, int] = vars(forward_ad)  # its "_current_level" is -1 outside forward-mode AD
@@ -220,6 +221,29 @@ def has_one_pass_backward() -> bool:
 def process_groups() -> Any:
     """torch's tables of live groups: `pg_names` and `pg_group_ranks`."""
     return dist.distributed_c10d._world
+
+
+@functools.cache
+def wrap_buffer_broadcasts(block: Callable[[Tensor], AbstractContextManager[object]]) -> None:
+    """From now on. DDP has no hook for them, and a hook on its module would change how that is compiled and fused."""
+    ddp: Any = nn.parallel.DistributedDataParallel
+    original = ddp._sync_buffers
+
+    @functools.wraps(original)
+    def sync_buffers(replica: Any) -> None:
+        with block(replica.modules_buffers[0]):
+            original(replica)
+
+    ddp._sync_buffers = outside_graphs(sync_buffers)
+
+
+def group_count() -> int:
+    """torch names the next group after it, so all ranks must have the same."""
+    return int(process_groups().group_count)
+
+
+def set_group_count(count: int) -> None:
+    process_groups().group_count = count
 
 
 def default_store() -> Any:

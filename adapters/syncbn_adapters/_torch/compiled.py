@@ -14,8 +14,7 @@ exchange. Each rank compiles for its own sizes, and a compiler may drop, merge, 
 from __future__ import annotations
 
 import zlib
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,7 +35,8 @@ with torch.inference_mode(False):
     _turn = torch.from_numpy(np.zeros(1, np.int64))
 
 # torch's caches on disk know an operator by its name and arguments, so they would outlast a change to this file.
-_REVISION = zlib.crc32(Path(__file__).read_bytes() + repr(Statistics._fields).encode())
+_SOURCE = cast(Any, __spec__).loader.get_data(__file__)  # which may lie in a zip
+_REVISION = zlib.crc32(_SOURCE + repr(Statistics._fields).encode())
 
 _STATISTICS = (
     "(Tensor x, Tensor? mask, Tensor? weight, Tensor ticket, Tensor(a!) turn, Tensor(b!)? running_mean, "
@@ -93,7 +93,7 @@ def _statistics(
     if running_mean is not None and running_var is not None:
         running = Running(running_mean, running_var, counter, momentum)
     plan = state.plan(x, mask, weight, None, running, eps)
-    forward, direction, running = state.forwards.begin(synced, running)
+    forward, direction, running = state.forwards.begin(synced, running, x, mask)
     group = (plan.group or state.join(plan, x.device)) if forward.synced else state.solo
     envelope = group.envelope(state.identity, direction, needs_grad, x.shape[1], forward.number)
     take = watched(plan.step.statistics, group, state.identity, "forward")

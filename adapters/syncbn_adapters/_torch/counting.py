@@ -14,6 +14,7 @@ from .circumstances import Absence, Circumstance
 from .compat import is_compiling
 from .functional import sync_batch_norm
 from .records import Running
+from .stand_in import StandIn, zeros_that_expect_no_gradient
 from .state import LayerState
 
 MaskSource = Union[Tensor, Callable[[str, Tensor], "Tensor | None"]]
@@ -73,6 +74,9 @@ def sync_batch_norm_in_circumstances(
         gain, shift, added = (None if tensor is None else tensor.detach() for tensor in (weight, bias, residual))
         alone = sync_batch_norm(state, x.detach(), gain, shift, None, False, eps, mask, added, activation)
         stand_in = torch.where(alone.isfinite(), alone, 0)
+        if any(isinstance(block, StandIn) for block in blocks):
+            named = None if is_compiling() or state.runtime.is_lazy else state.identity
+            stand_in = stand_in + zeros_that_expect_no_gradient(stand_in, x, weight, named)
         x, mask, residual = x[:0], None, None if residual is None else residual[:0]
     y = sync_batch_norm(state, x, weight, bias, moved, training, eps, mask, residual, activation)
     if observer is not None and running is not None:

@@ -7,10 +7,14 @@ the records of its own checkpoint in order.
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from syncbn_core import SyncError
 from syncbn_core.message import Direction, Identity
 
 from . import compat
+from .checks import refuse_momentum
+from .history import History
 from .records import Running
 from .unsynced import Block, switch
 
@@ -46,16 +50,22 @@ class _Recording:
 class Forwards:
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
+        self.history = History()
         # All that there is to go by for a recomputation whose checkpoint cannot be found.
         self._latest_moved: bool | None = None
         self._latest_unsynced: Block | None = None
 
-    def begin(self, synced: bool, running: Running | None) -> tuple[Forward, Direction, Running | None]:
+    def begin(
+        self, synced: bool, running: Running | None, x: Tensor, mask: Tensor | None
+    ) -> tuple[Forward, Direction, Running | None]:
         """This call's record, what its message is, and the buffers that it is to move.
 
         `synced` is what the layer's mode and unsynced() say at this moment.
         """
-        moves = running is not None and running.momentum != 0
+        momentum = 0 if running is None else running.momentum
+        if momentum is not None and not 0 <= momentum <= 1:  # a schedule may have set it
+            refuse_momentum(self._identity, momentum)
+        moves = momentum != 0
         backward = compat.current_backward()
         in_backward = backward != compat.NO_BACKWARD
         may_be_enclosed = not compat.is_forward_ad_enabled() or compat.saved_tensor_hooks(True) is not None
@@ -71,6 +81,8 @@ class Forwards:
             if not in_backward:
                 self._latest_moved = moves
                 self._latest_unsynced = switch.block or self._latest_unsynced
+        if moves and running is not None:
+            self.history.add_batch(x, mask)
         for checkpoint in entered:
             self._recording(checkpoint).forwards.append(forward)
         return forward, Direction.RECOMPUTED_FORWARD if recomputing else Direction.FORWARD, running

@@ -53,7 +53,7 @@ def sync_batch_norm(
         if not compiling:
             state.seen.add(x.dim() if mask is None and residual is None else None)
         y = evaluate(x, weight, bias, running, eps, mask)
-    elif tracing or _leaves_this_process(x, compiling) or not x.shape[1]:
+    elif tracing or _leaves_this_process(x, compiling) or not x.shape[1] or _evaluates_under_a_transform(training):
         mean, var, counter, momentum = running or (None, None, None, None)
         y = plain_batch_norm(x, mean, var, counter, weight, bias, True, momentum, eps, mask)
     else:
@@ -67,6 +67,13 @@ def sync_batch_norm(
     if residual is not None:
         y = y + residual
     return y if activation is None else activate(y, *activation)
+
+
+def _evaluates_under_a_transform(training: bool) -> bool:
+    """torch.func and forward-mode AD cannot see through our operator, and need not where it would send nothing."""
+    if training or is_compiling():
+        return False
+    return compat.is_under_functorch() or compat.forward_ad_state["_current_level"] >= 0
 
 
 def _leaves_this_process(x: Tensor, compiling: bool) -> bool:

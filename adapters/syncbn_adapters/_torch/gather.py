@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
-from syncbn_core import merge_moments
 from syncbn_core.collective import Runtime, UsersGroup
-from syncbn_core.errors import list_ranks
-from syncbn_core.message import Direction, Identity, read_moments, write_message
+from syncbn_core.message import Direction
 from syncbn_core.scope import check_scope
 from syncbn_core.settings import read_settings
 
@@ -24,12 +20,7 @@ from .._sync.envelope import Envelope
 from .._sync.group import Group
 from .._sync.setup import Request, find_group, raise_late_fault
 from .advice import ADVICE
-from .convert.model import check_model
-from .dtensor import local_buffer
-from .layer import SyncBatchNorm
 from .layout import holds_its_values
-from .reducers.host import on_host
-from .state import describe_group
 from .unsynced import switch
 from .watch import watched
 
@@ -99,52 +90,3 @@ def share_numbers(group: Group, name: str, numbers: Any) -> NDArray[np.float64]:
         envelope, np.hstack([envelope.words, own])
     )
     return rows[:, len(envelope.words) :]
-
-
-def _warn_of_own_groups(model: nn.Module, job: Group) -> None:
-    for path, layer in model.named_modules():
-        given = layer._syncbn.request.given if isinstance(layer, SyncBatchNorm) else None
-        if given is not None and len(given.ranks) < len(job.ranks):
-            warnings.warn(
-                f"merge_running_stats merges over the whole job, but layer '{path}' has a group of its own "
-                f"({list_ranks(given.ranks)}). If other groups hold other layers, as pipeline stages do, pass this "
-                "group as process_group=. If they hold the same, pass the group of all ranks to say so.",
-                stacklevel=4,
-            )
-            return
-
-
-def merge_running_stats(runtime: Runtime, model: nn.Module, process_group: object) -> None:
-    check_model(model, "merge_running_stats")
-    _, given = describe_group(runtime, None, process_group)
-    layers = [
-        (path, module, local_buffer(module.running_mean), local_buffer(module.running_var))
-        for path, module in model.named_modules()
-        if isinstance(module, _BatchNorm) and module.running_mean is not None and module.running_var is not None
-        if not nn.parameter.is_lazy(module.running_mean)
-    ]
-    if not layers or switch.unsynced:
-        return
-    group = whole_job(runtime, "merge_running_stats", given, layers[0][2].device)
-    if group.alone:
-        return
-    if process_group is None:
-        _warn_of_own_groups(model, group)
-    updates: list[tuple[Tensor, Tensor]] = []
-    for path, layer, mean, var in layers:
-        counter = local_buffer(layer.num_batches_tracked)
-        # A synchronised layer's name does not depend on whether this rank passed the model or its DDP wrapper.
-        identity: Identity | None = getattr(getattr(layer, "_syncbn", None), "identity", None)
-        envelope = group.single_envelope((identity and identity.name) or path, Direction.MERGE_RUNNING_STATS, len(mean))
-        batches = 1.0 if counter is None else float(counter)
-        message = write_message(envelope.words, [batches], on_host(mean), on_host(var))
-        gathered = read_moments(group.exchange(envelope, message), len(mean))
-        # Each rank is one vote, unless it never saw a usable batch and others did.
-        votes = ((gathered.count > 0) | (gathered.count.max() == 0)).astype(np.float64)
-        with np.errstate(all="ignore"):
-            merged = merge_moments(gathered._replace(count=votes, m2=gathered.m2 * votes[:, None]))
-        updates += [(mean, torch.from_numpy(merged.mean)), (var, torch.from_numpy(merged.m2 / merged.count))]
-        if counter is not None:
-            updates.append((counter, torch.tensor(int(gathered.count.max()), device="cpu")))
-    for buffer, value in updates:  # only now, so that a fault changes nothing
-        buffer.copy_(value.to(buffer.dtype))

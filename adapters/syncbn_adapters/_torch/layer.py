@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import warnings
-from typing import Any, ClassVar, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from syncbn_core.arguments import check_flags
 from syncbn_core.collective import Runtime
 from syncbn_core.scope import Scope
 
 from .activation import Activation, check_activation
+from .checks import refuse_momentum
 from .circumstances import this_thread
 from .counting import sync_batch_norm_in_circumstances
 from .functional import sync_batch_norm
 from .fx import record_call
 from .records import Running
 from .state import LayerState, calling_line, describe_group, saved_group
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -62,6 +68,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         name: str | None = None,
     ) -> None:
         _check_arguments(num_features, eps, momentum, name)
+        check_flags(affine=affine, track_running_stats=track_running_stats, bias=bias)
         own = check_activation(activation)
         scope, given = describe_group(self._runtime, scope, process_group)
         super().__init__(int(num_features), eps, momentum, affine, track_running_stats, device=device, dtype=dtype)
@@ -97,6 +104,11 @@ class SyncBatchNorm(nn.BatchNorm2d):
 
     def _check_input_dim(self, input: Tensor) -> None:
         """Any rank from two up will do, unless a converted class says otherwise."""
+
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:
+            self._syncbn.forwards.history.switch(mode)
+        return super().train(mode)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
@@ -166,7 +178,9 @@ def _check_arguments(num_features: object, eps: object, momentum: object, name: 
         raise ValueError(f"num_features={num_features} is not positive; pass the number of channels")
     if not isinstance(eps, numbers.Real) or not (momentum is None or isinstance(momentum, numbers.Real)):
         raise TypeError(f"eps={eps!r} and momentum={momentum!r} must be numbers; momentum may also be None")
-    if not float(eps) >= 0:
-        raise ValueError(f"eps={eps} is negative; pass a small positive number such as 1e-5")
+    if not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps={eps} is negative or not finite; pass a small positive number such as 1e-5")
+    if momentum is not None and not 0 <= float(momentum) <= 1:
+        refuse_momentum("the layer", momentum)
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name={name!r} is a {type(name).__name__}; pass a string")

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import collections
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from syncbn_core.collective import Runtime
 
 from .._sync.group import Group
+from .compat import wrap_buffer_broadcasts
 from .gather import share_numbers, whole_job
 from .table import as_table
-from .watch import Recorder, recorders
+from .watch import Recorder, recorders, waiting_in_ddp
 
 _CALLER = "slowest_rank"
+_LEAST_SECONDS, _LEAST_SHARE = 0.05, 0.1  # of the block; ranks that do equal work differ by less
 
 
 class Timings:
@@ -27,19 +30,25 @@ class Timings:
     def waited(self) -> dict[str, float]:
         """The seconds that this rank has spent in exchanges, by the layer's name."""
         waited = dict.fromkeys(self._recorder.spent, 0.0)
-        for (_, name), seconds in self._recorder.waited().items():
-            waited[name] += seconds
+        for (group, name), seconds in self._recorder.waited().items():
+            if group is not None:
+                waited[name] += seconds
         return waited
 
-    def slowest_rank(self) -> int:
-        """The rank that its peers have waited for most. Every rank of the job must call it."""
-        by_group: dict[Group, float] = collections.defaultdict(float)
+    def slowest_rank(self) -> int | None:
+        """The rank that its peers have waited for most, or None if none has held them up. Every rank must call it."""
+        by_group: dict[Group | None, float] = collections.defaultdict(float)
         for (group, _), seconds in self._recorder.waited().items():
             by_group[group] += seconds
+        elsewhere = by_group.pop(None, 0.0)
         # Whoever comes last waits least. Waits are comparable only within a group.
-        lateness = sum(share_numbers(group, _CALLER, [own]).max() - own for group, own in by_group.items())
+        waits = [(group, own + elsewhere) for group, own in by_group.items() if group is not None]
+        lateness = sum(share_numbers(group, _CALLER, [own]).max() - own for group, own in waits)
+        length = (self._recorder.end or time.perf_counter()) - self._recorder.start
         job = whole_job(self._runtime, _CALLER)
-        return job.ranks[int(share_numbers(job, _CALLER, [lateness]).argmax())]
+        latenesses, lengths = share_numbers(job, _CALLER, [lateness, length]).T
+        is_noise = latenesses.max() < max(_LEAST_SECONDS, _LEAST_SHARE * lengths.min())
+        return None if is_noise else job.ranks[int(latenesses.argmax())]
 
     def __repr__(self) -> str:
         times = [(name, waited, self._recorder.spent[name]) for name, waited in self.waited.items()]
@@ -50,9 +59,11 @@ class Timings:
 
 @contextmanager
 def timings(runtime: Runtime) -> Iterator[Timings]:
+    wrap_buffer_broadcasts(waiting_in_ddp)
     recorder = Recorder(runtime)
     recorders.append(recorder)
     try:
         yield Timings(runtime, recorder)
     finally:
         recorders.remove(recorder)
+        recorder.end = time.perf_counter()

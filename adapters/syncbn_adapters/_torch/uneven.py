@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from syncbn_core.errors import list_ranks
 
 from .circumstances import Absence, this_thread
 from .gather import share_numbers, whole_job
+from .stand_in import NoWeight, StandIn
 
 Batch = TypeVar("Batch")
 
@@ -25,13 +26,30 @@ def absent() -> Iterator[None]:
     Its layers give finite output and zero gradients, and their buffers move with the group's. It must still run the
     backward pass, in the block or after it.
     """
-    absences, absence = this_thread.absences, Absence()
+    with _during(Absence()):
+        yield
+
+
+@contextmanager
+def _during(absence: Absence) -> Iterator[None]:
+    absences = this_thread.absences
     absences.append(absence)
     try:
         yield
     finally:
         absences.remove(absence)
         absence.end()
+
+
+@contextmanager
+def outside_loops() -> Iterator[None]:
+    """For work on batches of its own, within a step in which `until_all_done` may have made the rank absent."""
+    absences = this_thread.absences
+    this_thread.absences = [absence for absence in absences if not isinstance(absence, StandIn)]
+    try:
+        yield
+    finally:
+        this_thread.absences = absences
 
 
 class UntilAllDone(Generic[Batch]):
@@ -58,6 +76,9 @@ class UntilAllDone(Generic[Batch]):
                 )
             if not have_data.any():
                 return
-            batch = batch if is_done else following
-            with absent() if is_done else nullcontext():
-                yield batch, 0.0 if is_done else float(len(have_data) / have_data.sum())
+            if is_done:
+                with _during(step := StandIn()):
+                    yield batch, NoWeight(step)
+            else:
+                batch = following
+                yield batch, float(len(have_data) / have_data.sum())

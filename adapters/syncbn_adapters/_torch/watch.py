@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import functools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -29,19 +30,23 @@ class Recorder:
     def __init__(self, runtime: Runtime) -> None:
         world = runtime.world()
         self.rank = None if world is None else world.rank
+        self.start = time.perf_counter()
+        self.end: float | None = None
         self.spent: dict[str, float] = collections.defaultdict(float)  # on the host, without its waits
-        self._waited: dict[tuple[Group, str], float] = collections.defaultdict(float)
-        self._events: collections.deque[tuple[Group, str, Any, Any]] = collections.deque()
+        self._waited: dict[tuple[Group | None, str], float] = collections.defaultdict(float)
+        self._events: collections.deque[tuple[Group | None, str, Any, Any]] = collections.deque()
 
-    def add_wait(self, group: Group, name: str, seconds: float, events: tuple[Any, Any] | None) -> None:
-        self.spent[name] -= seconds
+    def add_wait(self, group: Group | None, name: str, seconds: float, events: tuple[Any, Any] | None) -> None:
+        """Without a `group`, it is a wait outside the layers."""
+        if group is not None:
+            self.spent[name] -= seconds
         self._waited[group, name] += seconds if events is None else 0.0
         if events is not None:
             self._events.append((group, name, *events))
             while self._events and self._events[0][-1].query():
                 self._take_event()
 
-    def waited(self) -> dict[tuple[Group, str], float]:
+    def waited(self) -> dict[tuple[Group | None, str], float]:
         while self._events:
             self._events[0][-1].synchronize()
             self._take_event()
@@ -61,17 +66,7 @@ def watched(
     name = caller if isinstance(caller, str) else caller.name or caller.origin
     listening = [recorder for recorder in recorders if group.alone or recorder.rank in (None, group.rank)]
 
-    @contextmanager
-    def waiting(message: object) -> Iterator[None]:
-        # The host does not wait for a CUDA collective, so the stream has to say how long it did.
-        on_stream = isinstance(message, Tensor) and message.is_cuda and not torch.cuda.is_current_stream_capturing()
-        first = _event_after(message) if on_stream and listening else None
-        start = time.perf_counter()
-        with record_function(f"syncbn wait: {name}"):
-            yield
-        seconds, events = time.perf_counter() - start, None if first is None else (first, _event_after(message))
-        for recorder in listening:
-            recorder.add_wait(group, name, seconds, events)
+    waiting = functools.partial(_waiting, listening, group, name)
 
     def run(*arguments: Any) -> _Result:
         start = time.perf_counter()
@@ -82,6 +77,24 @@ def watched(
         return result
 
     return run
+
+
+@contextmanager
+def _waiting(listening: list[Recorder], group: Group | None, name: str, message: object) -> Iterator[None]:
+    # The host does not wait for a CUDA collective, so the stream has to say how long it did.
+    on_stream = isinstance(message, Tensor) and message.is_cuda and not torch.cuda.is_current_stream_capturing()
+    first = _event_after(message) if on_stream and listening else None
+    start = time.perf_counter()
+    with record_function(f"syncbn wait: {name}"):
+        yield
+    seconds, events = time.perf_counter() - start, None if first is None else (first, _event_after(message))
+    for recorder in listening:
+        recorder.add_wait(group, name, seconds, events)
+
+
+def waiting_in_ddp(buffer: Tensor) -> AbstractContextManager[object]:
+    """Its broadcast of the buffers comes before the first layer, and so takes the wait for a late rank."""
+    return _waiting(list(recorders), None, "DDP's buffers", buffer) if recorders else nullcontext()
 
 
 def _event_after(message: Any) -> Any:

@@ -11,6 +11,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.nn.utils import parametrize
@@ -18,8 +19,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from syncbn_adapters import plain
 from syncbn_adapters.lightning import SyncBatchNormPlugin
+from syncbn_core import SyncError
 from tests.rig.cluster import clean_environment
-from tests.rig.oracle import assert_close
+from tests.rig.oracle import assert_close, check_step, randomise, unequal_batches
 from tests.runtimes.timm.recipes import (
     LEARNING_RATE,
     TOLERANCE,
@@ -138,6 +140,23 @@ def test_a_failed_fit_leaves_the_layers_as_they_were(job, hook):
     with pytest.raises(ZeroDivisionError):
         make_trainer(callbacks=[LambdaCallback(**{hook: fail})]).fit(model, loader())
     assert (classes(model), repr(model)) == before
+
+
+def test_a_strategy_that_ignores_the_plugin_is_refused(job):
+    class Sharded(Regressor):
+        def configure_model(self):
+            pass
+
+    as_under_torchrun(job)
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    with pytest.raises(SyncError, match="ModelParallelStrategy ignores SyncBatchNormPlugin"):
+        make_trainer(strategy=strategy, accelerator="cpu").fit(Sharded(), loader())
+
+
+@pytest.mark.layout("2+2")
+def test_the_plugin_pools_all_nodes(job):
+    layer = SyncBatchNormPlugin().apply(nn.BatchNorm2d(3))
+    check_step(job, randomise(layer), unequal_batches(job))
 
 
 def test_every_kind_of_layer_is_given_back(job):

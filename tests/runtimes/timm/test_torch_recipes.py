@@ -71,6 +71,8 @@ def test_export(job, tmp_path):
     model(samples([job.rank])[0])
     example, path = samples([0], seed=1)[0], tmp_path / "model.pt2"
     run_recipe("Export", model=model, example=example, path=path)
+    assert all(layer.synchronised for layer in job.api.describe(model).layers)
+    model(samples([job.rank])[0])  # the next epoch
     if job.rank != 0:
         return
 

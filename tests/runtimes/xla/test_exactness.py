@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch_xla.utils.checkpoint import checkpoint
 
+from tests.contract.test_exactness import check_the_weight_gradient
 from tests.contract.test_uneven import check_absent_rank
 from tests.rig.oracle import (
     ACTIVATIONS,
@@ -127,3 +128,7 @@ def test_cpu_tensors_go_through_the_same_collectives(replica):
     layer = randomise(replica.layer(dtype=torch.float64)).cpu()
     replica.device = torch.device("cpu")
     check_step(replica, layer, unequal_batches(replica, dtype=torch.float64))
+
+
+def test_the_weight_gradient_of_four_million_values_a_channel(replica):
+    check_the_weight_gradient(replica)

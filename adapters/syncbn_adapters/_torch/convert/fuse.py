@@ -7,7 +7,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
+
+from syncbn_core.arguments import check_flags
 
 from ..activation import Activation, recognise
 from ..compat import SHOWS_SAVED_TENSORS, is_called_as_it_is
@@ -29,6 +32,7 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
         recompute: do not keep a layer's output for the operators after it either, but make it again in backward.
     """
     check_model(model, "fuse")
+    check_flags(recompute=recompute)
     layers = [module for module in model.modules() if isinstance(module, SyncBatchNorm)]
     if not layers:
         warnings.warn(
@@ -36,9 +40,9 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
         )
     elif recompute and not SHOWS_SAVED_TENSORS:
         warnings.warn("fuse(recompute=True) saves no more memory on this torch; upgrade to 2.10 or later", stacklevel=2)
-    places = collections.Counter(child for module in model.modules() for child in module._modules.values())
+    places = collections.Counter(child for module in _unscripted(model) for child in module._modules.values())
     classes, joined = {}, set()
-    for module in model.modules():
+    for module in _unscripted(model):
         plain, roles = unfused_class(module), _roles(module)
         cls = holder_class(plain, () if is_sequential(plain) else roles) if NORM in dict(roles).values() else plain
         found = {norm for norm, after in _neighbours(module, cls) if _begins_with_own_activation(after, places)}
@@ -51,6 +55,10 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
         layer._syncbn.fused = layer in joined
         layer._syncbn.recomputer = Recomputer() if recompute else None
     return model
+
+
+def _unscripted(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
 
 
 def _roles(module: nn.Module) -> Roles:
@@ -86,7 +94,7 @@ def fused_activations(model: nn.Module) -> dict[nn.Module, Activation]:
     """What its layers take in as things stand, in training."""
     return {
         norm: activation
-        for module in model.modules()
+        for module in _unscripted(model)
         for norm, after in _neighbours(module, type(module))
         if norm._syncbn.fused and (norm is module or is_called_as_it_is(norm))
         if (activation := leading_activation(after)[0]) is not None

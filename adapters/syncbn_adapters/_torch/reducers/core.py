@@ -16,7 +16,6 @@ from syncbn_core.moments import cumulative_momentum, inverse_std, is_usable
 
 from ..._sync.envelope import Envelope
 from ..._sync.group import Group
-from ..layout import has_float64
 from ..passes.base import Passes
 from ..records import Running, Statistics
 from .base import Pooled, Reducer
@@ -54,17 +53,24 @@ class CoreReducer(Reducer):
         running: Running | None,
         eps: float,
     ) -> Tensor:
-        moments = Moments(*self._own(*passes.moments(x, mask)))
+        own = Moments(*self._own(*passes.moments(x, mask)))
         with np.errstate(all="ignore"):
-            if not group.alone:
-                moments = merge_moments(read_moments(self._exchange(group, envelope, *moments), x.shape[1]))
+            moments, remainder = self._merge(group, envelope, own, x, mask)
             if running is not None:
                 self._move(running, moments)
             mean, xp = moments.mean, namespace(moments.mean)
             invstd = inverse_std(moments.variance, eps)
             scale = invstd if weight is None else cast(invstd * self._array(weight), mean.dtype)
             count = xp.broadcast_to(moments.count, mean.shape)
-            return self._tensor(xp.stack(Statistics(count, mean, invstd, scale, mean - cast(mean, xp.float32))))
+            return self._tensor(xp.stack(Statistics(count, mean, invstd, scale, remainder)))
+
+    def _merge(
+        self, group: Group, envelope: Envelope, moments: Moments, x: Tensor, mask: Tensor | None
+    ) -> tuple[Moments, Array]:
+        """The group's moments, and what their mean loses as float32."""
+        if not group.alone:
+            moments = merge_moments(read_moments(self._exchange(group, envelope, *moments), x.shape[1]))
+        return moments, moments.mean - cast(moments.mean, namespace(moments.mean).float32)
 
     def _move(self, running: Running, moments: Moments) -> None:
         counter, momentum = running.counter, running.momentum
@@ -105,7 +111,7 @@ class CoreReducer(Reducer):
             factors = GradientFactors(statistics.scale, self._tensor(mean_dy), self._tensor(slope))
         if weight is not None:
             centred = local.dy_centred
-            if centred.dtype == torch.float32 and has_float64(centred):
+            if centred.dtype == torch.float32:
                 centred = centred - statistics.mean_remainder * local.dy
             dweight = cast(centred * statistics.invstd, weight.dtype)
         return factors, dweight, None if bias is None else cast(local.dy, bias.dtype)

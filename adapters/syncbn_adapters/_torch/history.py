@@ -1,0 +1,46 @@
+"""What a layer has done in this process, for the tools that set its running statistics."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+
+class History:
+    _now = 0  # the training calls of all layers so far
+
+    def __init__(self) -> None:
+        self._unmasked = 0
+        self._under_masks: dict[torch.device, Tensor] = {}  # left on their device, so that no step waits for it
+        self.trained_at = 0
+        self._resting_since = History._now
+        self._earlier_rest: tuple[int, float] = (0, 0)  # the latest in which any layer trained
+
+    @property
+    def values(self) -> int:
+        """Those of one channel that this rank has put into the running statistics."""
+        return self._unmasked + sum(int(count.cpu()) for count in self._under_masks.values())
+
+    def add_batch(self, x: Tensor, mask: Tensor | None) -> None:
+        self.trained_at = History._now = History._now + 1
+        if mask is None:
+            self._unmasked += x.numel() // x.shape[1]
+            return
+        if mask.device not in self._under_masks:
+            with torch.inference_mode(False):
+                self._under_masks[mask.device] = torch.zeros((), dtype=torch.int64, device=mask.device)
+        self._under_masks[mask.device].add_(mask.sum())  # in place, which a CUDA graph can replay
+
+    def switch(self, training: bool) -> None:
+        """The layer has changed to this mode."""
+        if not training:
+            self._resting_since = History._now
+        elif self.trained_at <= self._resting_since < History._now:
+            self._earlier_rest = (self._resting_since, History._now)
+
+    def sat_out(self, moment: int, training: bool) -> bool:
+        """Whether it was in eval mode at another layer's `trained_at`. `training` is its mode now."""
+        rests = [self._earlier_rest] if training else [self._earlier_rest, (self._resting_since, math.inf)]
+        return any(self.trained_at <= start < moment <= end for start, end in rests)

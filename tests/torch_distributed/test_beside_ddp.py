@@ -1,0 +1,47 @@
+"""DDP's own collectives, and what they hide or leave unanswered."""
+
+import logging
+import time
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from syncbn_core import collective
+from tests.rig.oracle import unequal_batches
+
+
+@pytest.mark.layout("3")
+@pytest.mark.parametrize("late", [0, 1, 2])
+def test_a_late_loader_is_named_although_the_broadcast_takes_the_wait(job, late):
+    replica, x = nn.parallel.DistributedDataParallel(job.layer()), unequal_batches(job)[job.rank].x
+    for _ in range(2):  # DDP sorts its buckets in the second
+        replica(x).sum().backward()
+    job.share()
+    with job.api.timings() as timed:
+        for _ in range(3):
+            time.sleep(0.15 * (job.rank == late))
+            replica(x).sum().backward()
+    assert timed.slowest_rank() == late
+
+
+@pytest.mark.layout("2")
+@pytest.mark.disposable
+def test_the_first_notice_under_join_names_the_remedy(job):
+    replica, handler = nn.parallel.DistributedDataParallel(job.layer()), logging.Handler()
+
+    def check_and_leave(record):
+        assert "until_all_done(batches), which also takes the place of DDP's or Horovod's join()" in record.getMessage()
+        job.die()
+
+    handler.emit = check_and_leave
+    replica(torch.randn(2, 3)).sum().backward()
+    with (
+        mock.patch.object(collective, "REPORT_EVERY", 0.2),
+        mock.patch.object(collective.log, "handlers", [handler] * job.rank),
+        pytest.raises(RuntimeError, match=r"Connection|peer"),  # rank 0 waits in the join until rank 1 has left
+        replica.join(),
+    ):
+        for _ in range(job.rank):
+            replica(torch.randn(2, 3)).sum().backward()
