@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from syncbn_core import (
     reduce_gradient_sums,
 )
 from syncbn_core.arrays import Array, Channels, at_least_one, widen
+from syncbn_core.moments import inverse_std, local_remainder, merge_remainders
 
 from .peers import Groups, Peers, find_peers, vary_like
 
@@ -56,59 +58,77 @@ def batch_norm(
     x: Array, scale: Array | None, bias: Array | None, peers: Peers, mask: Array | None, axis: int, eps: float
 ) -> tuple[Array, Moments]:
     x, scale, bias, mask = _check_arguments(x, scale, bias, mask, axis, eps)
-    result: tuple[Array, Moments] = _differentiable(peers, axis, float(eps), x, scale, bias, mask)
-    return result
+    y, moments, _ = _differentiable(peers, axis, float(eps), x, scale, bias, mask)
+    return y, moments
 
 
+@contextmanager
+def usual_promotion() -> Iterator[None]:
+    """The core mixes ranks and dtypes as NumPy does, however strict the user is with their own code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@usual_promotion()
 def _forward(
     peers: Peers, axis: int, eps: float, x: Array, scale: Array | None, bias: Array | None, mask: Array | None
-) -> tuple[Array, Moments]:
+) -> tuple[Array, Moments, Array]:
+    """The output, the group's moments, and what rounding has cost their mean."""
     local = local_moments(x, axis=axis, mask=mask)
-    counts, means, m2s = peers.allgather([jnp.broadcast_to(local.count, local.mean.shape), local.mean, local.m2])
-    moments = merge_moments(Moments(counts[:, 0], means, m2s))
-    return normalize(x, moments.mean, moments.variance, scale, bias, eps=eps, axis=axis, mask=mask), moments
+    # No channel is singled out for the count, since the channels may be sharded.
+    vectors = [local.count + jnp.zeros_like(local.mean), local.mean, local.m2]
+    counts, means, m2s, remainders = peers.allgather([*vectors, local_remainder(x, local, axis=axis, mask=mask)])
+    parts = Moments(counts.max(1), means, m2s)
+    moments = merge_moments(parts)
+    y = normalize(x, moments.mean, moments.variance, scale, bias, eps=eps, axis=axis, mask=mask)
+    return y, moments, merge_remainders(parts, remainders, moments)
 
 
+@usual_promotion()
 def _forward_with_tangent(
     peers: Peers, axis: int, eps: float, primals: tuple[Any, ...], tangents: tuple[Any, ...]
-) -> tuple[tuple[Array, Moments], tuple[Array, Moments]]:
+) -> tuple[tuple[Array, Moments, Array], tuple[Array, Moments, Array]]:
     """The Jacobian of batch norm in its input is symmetric, so the core's backward pass also carries a tangent forward.
 
     JAX transposes it for reverse mode, and sums the gradient of a replicated weight where it must. One rule thus serves
     both modes and every order, which a custom_vjp would not.
     """
     x, scale, _, mask = primals
-    y, moments = _differentiable(peers, axis, eps, *primals)
-    # The checkpoint makes backward keep the input, rather than widened and centred copies of it.
-    tangent = jax.checkpoint(partial(_tangent, peers, axis, eps))
-    return (y, moments), tangent(x, scale, mask, moments, *tangents[:3])
+    y, moments, remainder = _differentiable(peers, axis, eps, *primals)
+    dx, dscale, dbias, _ = tangents
+    # The checkpoints make backward keep the input, rather than widened and centred copies of it.
+    local = jax.checkpoint(partial(local_gradient_sums, axis=axis))(dx, x, moments.mean, mask=mask)
+    sums = reduce_gradient_sums(GradientSums(*peers.allgather(local)))
+    # Cast together, since each cast of a replicated value becomes a collective in reverse mode.
+    varying_sums = GradientSums(*vary_like(local.dy, jnp.stack(sums)))
+    tangent = jax.checkpoint(partial(_output_tangent, axis, eps))
+    dy = tangent(x, scale, mask, moments, remainder, varying_sums, dx, dscale, dbias)
+    dmoments = Moments(jnp.zeros_like(moments.count), sums.dy / at_least_one(moments.count), 2 * sums.dy_centred)
+    return (y, moments, remainder), (dy, dmoments, jnp.zeros_like(remainder))
 
 
-def _tangent(
-    peers: Peers,
+def _output_tangent(
     axis: int,
     eps: float,
     x: Array,
     scale: Array | None,
     mask: Array | None,
     moments: Moments,
+    remainder: Array,
+    sums: GradientSums,
     dx: Array,
     dscale: Array | None,
     dbias: Array | None,
-) -> tuple[Array, Moments]:
+) -> Array:
     wide = widen(x)
-    local = local_gradient_sums(dx, wide, moments.mean, axis=axis, mask=mask)
-    sums = reduce_gradient_sums(GradientSums(*peers.allgather(local)))
-    # Cast together, since each cast of a replicated value becomes a collective in reverse mode.
-    varying_sums = GradientSums(*vary_like(local.dy, jnp.stack(sums)))
-    dy = input_gradient(dx, wide, moments, varying_sums, scale, eps=eps, axis=axis, mask=mask)
+    dy = input_gradient(dx, wide, moments, sums, scale, eps=eps, axis=axis, mask=mask)
     if dscale is not None:
-        dy += normalize(wide, moments.mean, moments.variance, dscale, eps=eps, axis=axis, mask=mask)
+        slip = remainder * inverse_std(moments.variance, eps) * dscale
+        dy += normalize(wide, moments.mean, moments.variance, dscale, -slip, eps=eps, axis=axis, mask=mask)
     if dbias is not None:
         channels = Channels(x, axis, mask)
         dy += channels.keep(channels.spread(widen(dbias)))
-    dmoments = Moments(jnp.zeros_like(moments.count), sums.dy / at_least_one(moments.count), 2 * sums.dy_centred)
-    return dy.astype(x.dtype), dmoments
+    return dy.astype(x.dtype)
 
 
 _differentiable = jax.custom_jvp(_forward, nondiff_argnums=(0, 1, 2))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from syncbn_core.arrays import Array, Channels
 
 from .peers import Peers, find_peers
-from .step import check_layer, run_layer
+from .step import check_layer, run_layer, with_batch_axis
 
 try:
     from flax import linen
@@ -36,8 +36,7 @@ class LinenSyncBatchNorm(linen.BatchNorm):  # type: ignore[misc]
     def __call__(self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None) -> Array:
         """`mask` is Flax's: broadcastable to `x`, and True or not zero where a value counts."""
         evaluating = linen.merge_param("use_running_average", self.use_running_average, use_running_average)
-        # Flax takes one example with no batch axis, as vmap hands it over.
-        batch, axis = (x[None], -1) if x.ndim == 1 and self.axis in (0, -1) else (x, self.axis)
+        batch, axis = with_batch_axis(x, self.axis)
         Channels(batch, axis)
         shape = (batch.shape[axis],)
 

@@ -7,7 +7,7 @@ from typing import Any
 from syncbn_core.arrays import Array, Channels
 
 from .peers import find_peers
-from .step import check_layer, run_layer
+from .step import check_layer, run_layer, with_batch_axis
 
 try:
     from flax import nnx
@@ -44,19 +44,20 @@ class SyncBatchNorm(nnx.BatchNorm):  # type: ignore[misc]
         scale, bias = (None if weight is None else weight[...] for weight in (self.scale, self.bias))
         # The running statistics help to choose the dtype, as in Flax, but are not rounded to it.
         x, _, _, scale, bias = self.promote_dtype((x, *running, scale, bias), dtype=self.dtype)
-        self._check_input(x)
+        batch, axis = with_batch_axis(x, self.axis)
+        self._check_input(batch, axis)
         peers = None if use_running_average else find_peers(self.axis_name, self.axis_index_groups)
         y, updated = run_layer(
-            x, mask, scale, bias, running, peers=peers, axis=self.axis, momentum=self.momentum, eps=self.epsilon
+            batch, mask, scale, bias, running, peers=peers, axis=axis, momentum=self.momentum, eps=self.epsilon
         )
         if not use_running_average:
             self.mean[...], self.var[...] = updated
-        return y
+        return y.reshape(x.shape)
 
-    def _check_input(self, x: Array) -> None:
-        Channels(x, self.axis)
-        if x.shape[self.axis] != self.num_features:
+    def _check_input(self, x: Array, axis: int) -> None:
+        Channels(x, axis)
+        if x.shape[axis] != self.num_features:
             raise ValueError(
                 f"SyncBatchNorm has num_features={self.num_features}, but its input of shape {x.shape} has "
-                f"{x.shape[self.axis]} on axis {self.axis}; check num_features and axis="
+                f"{x.shape[axis]} on axis {axis}; check num_features and axis="
             )

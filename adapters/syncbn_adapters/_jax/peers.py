@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core.primitives import all_gather_p
 
 from syncbn_core.arrays import Array
 from syncbn_core.scope import Ranks
@@ -19,6 +21,7 @@ Groups = Sequence[Sequence[int]]
 class Peers(NamedTuple):
     axes: tuple[Hashable, ...] = ()  # none: a group of one
     groups: tuple[Ranks, ...] | None = None  # None: the whole axis
+    sizes: tuple[int, ...] = ()  # of the axes; under jit, a derivative is traced when those of vmap are no longer bound
 
     def allgather(self, vectors: Sequence[Array]) -> list[Array]:
         """Each of these vectors with a leading axis of peers, in one collective."""
@@ -28,16 +31,36 @@ class Peers(NamedTuple):
     def _gather(self, message: Array) -> Array:
         if not self.axes:
             return message[None]
-        if self.groups is None:
-            # Where shard_map tracks replication, this lets the statistics leave it as replicated, with out_specs=P().
-            tracked = _varying_axes(message).intersection(self.axes)
-            return lax.all_gather(message, self.axes, to="invarying" if tracked else "varying")
-        if set(self.axes) <= set(jax.sharding.get_abstract_mesh().manual_axes):
+        on_mesh = jax.sharding.get_abstract_mesh().manual_axes
+        if set(self.axes) <= set(on_mesh):
+            if self.groups is None:
+                return _gather_on_mesh(self.axes, message)
             return lax.all_gather(message, self.axes, axis_index_groups=self.groups)
-        # vmap's collectives take no groups.
+        # vmap's collectives take one axis at a time, and no groups.
+        rows = message
+        for axis, size in reversed(list(zip(self.axes, self.sizes))):
+            rows = _gather_on_mesh((axis,), rows) if axis in on_mesh else _gather_in_vmap(axis, size, rows)
+        rows = rows.reshape(-1, *message.shape)
+        if self.groups is None:
+            return rows
         group_of = {index: group for group in self.groups for index in group}
-        members = jnp.array([group_of[index] for index in sorted(group_of)])[lax.axis_index(self.axes)]
-        return lax.all_gather(message, self.axes)[members]
+        index = 0
+        for axis, size in zip(self.axes, self.sizes):
+            index = index * size + lax.axis_index(axis)
+        return rows[jnp.array([group_of[member] for member in sorted(group_of)])[index]]
+
+
+def _gather_in_vmap(axis: Hashable, size: int, message: Array) -> Array:
+    """lax.all_gather would look the axis up, and within shard_map take it for one of the mesh."""
+    options = {"all_gather_dimension": 0, "axis_index_groups": None, "tiled": False}
+    return all_gather_p.bind(message, axis_name=(axis,), axis_size=size, **options)
+
+
+def _gather_on_mesh(axes: tuple[Hashable, ...], message: Array) -> Array:
+    # Where shard_map tracks replication, "invarying" lets the statistics leave it as replicated, with out_specs=P().
+    replicated = set(axes) - _varying_axes(message)
+    message = lax.pcast(message, tuple(sorted(replicated, key=str)), to="varying") if replicated else message
+    return lax.all_gather(message, axes, to="invarying" if _varying_axes(message).intersection(axes) else "varying")
 
 
 def _varying_axes(array: Array) -> frozenset[Hashable]:
@@ -64,18 +87,16 @@ def find_peers(axis_name: Any, axis_index_groups: Groups | None) -> Peers:
             raise ValueError("axis_index_groups needs an axis to divide; pass axis_name too, or drop the groups")
         return Peers()
     try:
-        size = lax.axis_size(axes)
+        sizes = tuple(map(lax.axis_size, axes))
     except NameError:
         raise ValueError(
             f"axis_name={axis_name!r} is not bound here. Call this inside shard_map, pmap or vmap with that axis "
             "name. Under plain jit, pass axis_name=None: the statistics of a sharded array are already global."
         ) from None
-    if axis_index_groups is None:
-        return Peers(axes)
-    groups = _check_groups(axis_index_groups, size)
-    if len(groups) == 1:
-        return Peers(axes)
-    return Peers() if len(groups) == size else Peers(axes, groups)
+    groups = () if axis_index_groups is None else _check_groups(axis_index_groups, math.prod(sizes))
+    if len(groups) <= 1:
+        return Peers(axes, None, sizes)
+    return Peers() if len(groups) == math.prod(sizes) else Peers(axes, groups, sizes)
 
 
 def _check_groups(axis_index_groups: Groups, size: int) -> tuple[Ranks, ...]:

@@ -66,6 +66,8 @@ def _lines_along_axis(devices: Any, axis_name: Hashable | None) -> Array:
         line = np.array(devices, dtype=object)
         if line.ndim != 1 or not line.size or not all(isinstance(device, jax.Device) for device in line):
             raise TypeError(f"expected a jax.sharding.Mesh or a list of devices such as jax.devices(), got {devices!r}")
+        if list(line) == jax.devices():  # pmap takes those process by process, which need not be their own order
+            line = line[np.argsort([device.process_index for device in line], kind="stable")]
         return line[None]
     known = devices.axis_names
     names = known if axis_name is None and len(known) == 1 else axis_names(axis_name)

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from syncbn_core import Moments, normalize, update_running_stats
 from syncbn_core.arrays import Array, check_mask
 
-from .function import batch_norm, check_options
+from .function import batch_norm, check_options, usual_promotion
 from .peers import Peers
 
 Running = tuple[Array, Array]  # the mean and the biased variance
@@ -20,11 +21,17 @@ Running = tuple[Array, Array]  # the mean and the biased variance
 
 def check_layer(layer: Any) -> None:
     check_options(layer.axis, layer.epsilon)
-    # A scheduled momentum is traced, and has no value to check.
-    if not isinstance(layer.momentum, jax.core.Tracer) and not 0 <= layer.momentum <= 1:
+    # A scheduled momentum is traced, and has no value to check. Comparing an array under jit would trace it too.
+    if not isinstance(layer.momentum, jax.core.Tracer) and not 0 <= np.asarray(layer.momentum) <= 1:
         raise ValueError(f"momentum={layer.momentum!r} is the weight of the old statistics; keep it within 0 to 1")
 
 
+def with_batch_axis(x: Array, axis: int) -> tuple[Array, int]:
+    """Flax takes one example without, as vmap hands it over."""
+    return (x[None], -1) if x.ndim == 1 and axis in (0, -1) else (x, axis)
+
+
+@usual_promotion()
 def run_layer(
     x: Array,
     mask: Array | None,
@@ -60,7 +67,8 @@ def _train(
     y, moments = batch_norm(x, scale, bias, peers, mask, axis, eps)
     # The core divides M2 by count - 1; this makes that the biased variance, which Flax tracks.
     biased = Moments(moments.count, moments.mean, moments.variance * (moments.count - 1))
-    return y, update_running_stats(*running, lax.stop_gradient(biased), 1 - momentum)
+    mean, var = (vector + jnp.zeros_like(moments.mean, vector.dtype) for vector in running)  # sharded as the channels
+    return y, update_running_stats(mean, var, lax.stop_gradient(biased), 1 - momentum)
 
 
 def _broadcast_mask(mask: Array, shape: tuple[int, ...], axis: int) -> Array:

@@ -14,6 +14,7 @@ from tests.runtimes.jax.cases import (
     TRANSFORMS,
     UNEQUAL,
     WIDTH,
+    Batch,
     check,
     expect,
     forward_and_backward,
@@ -207,3 +208,10 @@ def test_an_overflowing_spread_shows_and_no_spread_needs_no_epsilon():
     y, dx, *_ = with_shard_map(forward_and_backward(eps=0))(batch._replace(x=np.ones_like(batch.x)))
     assert_close(y, np.broadcast_to(batch.bias[0], y.shape))
     assert not dx.any()
+
+
+def test_the_weight_gradient_of_two_million_values_a_channel():
+    x, dy = (np.random.default_rng(0).normal(mean, size=(2, 4, 2**19, 8))[index] for index, mean in enumerate((3, 1)))
+    batch = Batch(x.astype("float32"), dy.astype("float32"), None, *np.ones((2, 4, 8), "float32"))
+    _, _, dscale, *_ = with_shard_map(forward_and_backward())(batch)
+    assert_close(np.asarray(dscale), expect(batch).dscale, 2e-5)

@@ -138,7 +138,7 @@ def test_pickles_by_its_public_name():
     ("options", "shape", "mask", "error", "text"),
     [
         ({"use_scale": False, "use_bias": False}, (4, 1), None, ValueError, "num_features=3"),
-        ({}, (3,), None, ValueError, "add the batch axis"),
+        ({}, (), None, ValueError, "add the batch axis"),
         ({}, (4, 3), np.ones(4, bool), ValueError, r"expand_dims\(mask, 1\)"),
         ({}, (4, 3), np.ones((4, 1)), TypeError, "boolean"),
         ({"axis_name": "data"}, (4, 3), None, ValueError, "not bound"),

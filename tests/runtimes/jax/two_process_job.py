@@ -66,6 +66,8 @@ def check_scopes(mesh, process):
     with pytest.warns(UserWarning, match="nothing is synchronised") if process == 0 else contextlib.nullcontext():
         assert axis_index_groups(list(devices[[0, 2]]), scope="node") == [[0], [1]]
     assert axis_index_groups(list(devices[[0, 2, 1, 3]]), scope="node") == [[0, 2], [1, 3]]
+    with mock.patch.object(jax, "devices", lambda: list(devices[[0, 2, 1, 3]])):  # as a pod's may be interleaved
+        assert axis_index_groups(jax.devices(), scope="node") == BY_PROCESS
     assert axis_index_groups(jax.local_devices(), scope="node") is None
     with mock.patch.dict(os.environ, BYTEPS_SYNC_BN_GLOBAL="1"):
         assert axis_index_groups(mesh) is None
