@@ -8,6 +8,7 @@ from typing import Any
 
 import mxnet as mx
 
+from syncbn_core.arguments import check_flags
 from syncbn_core.scope import Scope, check_scope
 from syncbn_core.settings import Settings, read_settings
 
@@ -52,6 +53,7 @@ class SyncBatchNorm(mx.gluon.nn.BatchNorm):  # type: ignore[misc]
         params: Any = None,
     ) -> None:
         _check_options(in_channels, num_devices, momentum, epsilon, axis)
+        check_flags(center=center, scale=scale, use_global_stats=use_global_stats)
         self.scope = None if scope is None else check_scope(scope)
         self._settings: tuple[Any, ...] = tuple(read_settings())  # plain, so that a pickle names no private class
         super().__init__(

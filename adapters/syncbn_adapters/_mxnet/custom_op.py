@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import json
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -37,8 +38,9 @@ def describe(link: Link, scope: Scope | None, formula: Formula) -> str:
 
 
 class _Operator(mx.operator.CustomOp):  # type: ignore[misc]
-    def __init__(self, link: Link, formula: Formula, shapes: Sequence[Shape], dtype: Any) -> None:
+    def __init__(self, link: Link, formula: Formula, shapes: Sequence[Shape], dtype: Any, context: Any) -> None:
         super().__init__()
+        self._context = context
         self._link = link
         self._formula = formula
         self._width = shapes[1][0]
@@ -59,6 +61,8 @@ class _Operator(mx.operator.CustomOp):  # type: ignore[misc]
             x, gamma, beta = map(read, in_data)
             self._training = is_train
             if is_train:
+                if self._step is None:  # an executor has bound it
+                    self._link.check_one_context(self, self._context)
                 self._step = self._step or self._link.begin(self._width, in_program_order=False)
                 self._moments = self._step.merge(self._formula.moments(x))
                 self._formula.update(aux[0], aux[1], self._moments)
@@ -132,10 +136,12 @@ class _Properties(mx.operator.CustomOpProp):  # type: ignore[misc]
         return [*out_grad, *in_data]
 
     def create_operator(self, ctx: Any, in_shapes: list[Shape], in_dtypes: list[int]) -> _Operator:
-        return _Operator(self._link, self._formula, in_shapes, np.dtype(mx.nd._DTYPE_MX_TO_NP[in_dtypes[0]]))
+        return _Operator(self._link, self._formula, in_shapes, np.dtype(mx.nd._DTYPE_MX_TO_NP[in_dtypes[0]]), ctx)
 
 
 mx.operator.register(OP_TYPE)(_Properties)
+# MXNet waits for its operators within a fork, holding the GIL that ours need.
+os.register_at_fork(before=mx.nd.waitall)
 
 
 @atexit.register

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from syncbn_core import GradientSums, Moments, SyncError, merge_moments, reduce_gradient_sums
 from syncbn_core.arrays import Array
@@ -35,21 +36,31 @@ class Link:
         # Shared memory matches calls by order; MPI uses its own within a node.
         self._request = Request(scope, None, settings._replace(transport="runtime"), _ADVICE)
         self._parameter = parameter
+        self._bound: WeakKeyDictionary[object, object] = WeakKeyDictionary()  # operators that train, and their contexts
 
     def join(self) -> Group:
         """Find this rank's group. The first call for each scope is a collective of the whole job."""
         skip = self._request.settings.skip
         # Not list_ctx(), which raises if an executor holds the values instead.
         contexts = getattr(self._parameter, "_ctx_list", None) or ()
-        if len(contexts) > 1 and not skip:
-            raise ValueError(
-                f"{self.identity} is on {len(contexts)} contexts, but synchronises one for each process. Start a "
-                "process for each device, or pass all the shards to cross_device_batch_norm()."
-            )
+        self._check_contexts(len(contexts))
         with _joining:
             if not skip:
                 RUNTIME.check_not_under_kvstore(self.identity)
             return find_group(RUNTIME, self._request, self.identity)
+
+    def check_one_context(self, operator: object, context: object) -> None:
+        """For a symbol, whose parameters belong to a Module, which binds it once for each context."""
+        with _joining:
+            self._bound[operator] = context
+            self._check_contexts(len(set(self._bound.values())))
+
+    def _check_contexts(self, count: int) -> None:
+        if count > 1 and not self._request.settings.skip:
+            raise ValueError(
+                f"{self.identity} is on {count} contexts, but synchronises one for each process. Start a "
+                "process for each device, or pass all the shards to cross_device_batch_norm()."
+            )
 
     def begin(self, width: int, in_program_order: bool) -> Step:
         group = self.join()

@@ -190,3 +190,22 @@ def test_a_launched_job_is_never_left_unsynchronised(monkeypatch, variable):
         check_step(make_network(make_layer(in_channels=WIDTH), "imperative"), *make_shards([5]))
     monkeypatch.setenv("BYTEPS_SKIP_SYNC_BN", "1")
     check_step(make_network(make_layer(in_channels=WIDTH), "imperative"), *make_shards([5]))
+
+
+def test_a_module_on_several_contexts_is_refused():
+    def train_on(contexts):
+        module = mx.mod.Module(SyncBatchNorm(WIDTH)(mx.sym.var("data")), label_names=None, context=contexts)
+        module.bind([("data", (4, WIDTH))])
+        module.init_params()
+        module.forward(mx.io.DataBatch([mx.nd.arange(4 * WIDTH).reshape(4, WIDTH)]), is_train=True)
+        return module.get_outputs()[0].asnumpy()
+
+    assert_close(train_on([mx.cpu(1)]).std(0), np.ones(WIDTH), TOLERANCE["float32"])
+    with engine_error("is on 2 contexts"):
+        train_on([mx.cpu(0), mx.cpu(1)])
+
+
+@pytest.mark.parametrize("flag", ["center", "scale", "use_global_stats"])
+def test_text_is_no_flag(flag):
+    with pytest.raises(TypeError, match=f"{flag}='no' is not a bool"):
+        SyncBatchNorm(WIDTH, **{flag: "no"})

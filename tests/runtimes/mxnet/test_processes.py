@@ -76,3 +76,19 @@ def test_a_missing_mxnet():
     assert (
         "ImportError: syncbn_adapters.mxnet needs MXNet; install it with: pip install 'syncbn[mxnet]'" in result.stderr
     )
+
+
+def test_a_fork_straight_after_backward():
+    code = """
+import multiprocessing, mxnet as mx
+from syncbn_adapters.mxnet import SyncBatchNorm
+network = mx.gluon.nn.Sequential()
+network.add(*(SyncBatchNorm(64) for _ in range(8)))
+network.initialize()
+with mx.autograd.record():
+    y = network(mx.nd.random.normal(shape=(64, 64, 32)))
+y.backward()
+with multiprocessing.Pool(1) as pool:
+    print(pool.map(abs, [-1]))
+"""
+    assert run(sys.executable, "-c", code).stdout == "[1]\n"
