@@ -1,7 +1,7 @@
 # BytePS's last release, built against current torch for a machine with no GPU (x86-64 only).
 #
 # The C++ core, ps-lite, scheduler, server, bpslaunch and DistributedOptimizer are real. CUDA and NCCL are replaced by
-# the host-memory stand-in in recipe/, and one spinning loop gains a sleep.
+# the host-memory stand-in in recipe/, a leak is mended, and one spinning loop gains a sleep.
 
 release=byteps-0.2.5.post15
 release_sha256=9d6a3c5be4c4b5a172739744bb32725c433f9a9f63794e1885e7376ff4eea99f
@@ -25,6 +25,7 @@ build() {
   cd "$release"
   patch_build
   patch_for_current_torch
+  patch_leak
   patch_spinning_receiver
   build_ps_lite
   pip_install --no-build-isolation --no-deps --no-index .
@@ -71,7 +72,14 @@ patch_for_current_torch() {
   sed -i -e '/#include <TH\/TH.h>/d' -e '/^PUSHPULL_H(/d' byteps/torch/ops.h
 }
 
-# The one change of behaviour. ps-lite's receiving threads spin while they hold the lock that senders need, which
+# ps-lite never frees the first part of a message that it receives, which holds on to ZeroMQ's whole receive buffer.
+patch_leak() {
+  local van=3rdparty/ps-lite/src/zmq_van.h
+  sed -i 's|    recv_bytes += meta_len;|&\n    zmq_msg_close(notification.meta_zmsg);\n    delete notification.meta_zmsg;|' "$van"
+  sed -i 's|      recv_buffers_.Push(\*buf_ctx);|&\n      delete buf_ctx;|' "$van"
+}
+
+# ps-lite's receiving threads spin while they hold the lock that senders need, which
 # starves a machine with few cores. Make them release it and sleep when there is nothing to read.
 patch_spinning_receiver() {
   local van=3rdparty/ps-lite/src/zmq_van.h
