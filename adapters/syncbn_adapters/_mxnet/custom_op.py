@@ -6,6 +6,8 @@ import atexit
 import json
 import os
 import sys
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -25,9 +27,12 @@ OP_TYPE = "syncbn_batch_norm"
 
 Shape = Sequence[int]
 
+_FREEING_TIME = 0.5  # seconds; operators are freed just after they finish, and nothing waits for that
+
 # An operator's attributes are strings, so it finds its layer's link by a key.
 _links: WeakValueDictionary[str, Link] = WeakValueDictionary()
 _imported_links: dict[str, Link] = {}  # of exported symbols, which no block keeps alive
+_has_run = threading.Event()  # any operator, since the latest fork
 
 
 def describe(link: Link, scope: Scope | None, formula: Formula) -> str:
@@ -40,6 +45,7 @@ def describe(link: Link, scope: Scope | None, formula: Formula) -> str:
 class _Operator(mx.operator.CustomOp):  # type: ignore[misc]
     def __init__(self, link: Link, formula: Formula, shapes: Sequence[Shape], dtype: Any, context: Any) -> None:
         super().__init__()
+        _has_run.set()
         self._context = context
         self._link = link
         self._formula = formula
@@ -95,6 +101,7 @@ def _reporting_through(array: Any) -> Iterator[None]:
     MXNet only prints what an operator raises, and tells the user of a failed C++ check. Its constraint check is the
     one way to fail with a text of our own; it always arrives as a ValueError.
     """
+    _has_run.set()
     try:
         yield
     except Exception as error:
@@ -140,8 +147,19 @@ class _Properties(mx.operator.CustomOpProp):  # type: ignore[misc]
 
 
 mx.operator.register(OP_TYPE)(_Properties)
-# MXNet waits for its operators within a fork, holding the GIL that ours need.
-os.register_at_fork(before=mx.nd.waitall)
+
+
+def _settle_before_fork() -> None:
+    """Within a fork MXNet joins its threads, while Python holds the GIL that they need to run and free an operator."""
+    try:
+        mx.nd.waitall()
+    finally:
+        if _has_run.is_set():
+            _has_run.clear()
+            time.sleep(_FREEING_TIME)
+
+
+os.register_at_fork(before=_settle_before_fork)
 
 
 @atexit.register
