@@ -1,6 +1,7 @@
 """The tests of tests/gpu that need neither a CUDA graph, nor the profiler, nor Triton."""
 
 # ruff: noqa: F401
+import pytest
 import torch
 
 from tests.gpu import test_cuda
@@ -15,7 +16,10 @@ from tests.gpu.test_cuda import (
     test_wide_and_large_layers,
 )
 
+pytestmark = pytest.mark.layout("2", "2 summed")
 
+
+@pytest.mark.layout("2")
 def test_the_moments_kernel_on_every_way_of_sharing_out_the_work(job):
     for dtype in [torch.float32, torch.bfloat16, torch.float16][job.rank :: job.size]:
         test_cuda.test_the_moments_kernel_on_every_way_of_sharing_out_the_work(dtype)

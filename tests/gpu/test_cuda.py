@@ -51,6 +51,7 @@ def test_the_kernels_compile(job):
 
 
 @pytest.mark.parametrize("width", [513, 2048])
+@pytest.mark.layout("2")
 def test_wide_and_large_layers(job, width):
     for layout in (torch.contiguous_format, torch.channels_last):
         batches = unequal_batches(job, (width, 28, 28), mean=1e4)

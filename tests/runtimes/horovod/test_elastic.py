@@ -12,7 +12,7 @@ from tests.runtimes.launched.job import ISOLATE, module_command, run_command
     ("variables", "first_transport", "first_error"),
     [
         # Horovod drops a failed rank's whole host, so one node is made of two hosts.
-        ({"SYNCBN_NODE": "one"}, "shared memory", "died, exited or gave up"),
+        pytest.param({"SYNCBN_NODE": "one"}, "shared memory", "died, exited or gave up", marks=pytest.mark.full_only),
         ({}, "shared memory + horovod", "in layer '"),
     ],
     ids=["shared memory", "horovod"],
