@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 
 
-class History:
-    _now = 0  # the training calls of all layers so far
+class _Clock:
+    now = 0  # the training calls of all layers so far
 
+
+_clock = _Clock()
+
+
+class History:
     def __init__(self) -> None:
         self._unmasked = 0
         self._under_masks: dict[torch.device, Tensor] = {}  # left on their device, so that no step waits for it
         self.trained_at = 0
-        self._resting_since = History._now
+        self._resting_since = _clock.now
         self._earlier_rest: tuple[int, float] = (0, 0)  # the latest in which any layer trained
 
     @property
@@ -24,7 +29,7 @@ class History:
         return self._unmasked + sum(int(count.cpu()) for count in self._under_masks.values())
 
     def add_batch(self, x: Tensor, mask: Tensor | None) -> None:
-        self.trained_at = History._now = History._now + 1
+        self.trained_at = _clock.now = _clock.now + 1
         if mask is None:
             self._unmasked += x.numel() // x.shape[1]
             return
@@ -36,9 +41,9 @@ class History:
     def switch(self, training: bool) -> None:
         """The layer has changed to this mode."""
         if not training:
-            self._resting_since = History._now
-        elif self.trained_at <= self._resting_since < History._now:
-            self._earlier_rest = (self._resting_since, History._now)
+            self._resting_since = _clock.now
+        elif self.trained_at <= self._resting_since < _clock.now:
+            self._earlier_rest = (self._resting_since, _clock.now)
 
     def sat_out(self, moment: int, training: bool) -> bool:
         """Whether it was in eval mode at another layer's `trained_at`. `training` is its mode now."""
