@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from syncbn_adapters._runtimes.torch_channel import Channel
 from syncbn_adapters._sync.group import Group
-from syncbn_adapters._torch.state import LayerState
+from syncbn_adapters._torch.call.state import LayerState
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core.settings import read_settings
 

@@ -147,7 +147,7 @@ class Collective(ABC):
         raise NotImplementedError
 
 
-class Noticeboard(ABC):
+class SideChannel(ABC):
     """Short texts that any rank of a job can post and read, whatever the others are doing. No usual step does."""
 
     @abstractmethod
@@ -155,7 +155,7 @@ class Noticeboard(ABC):
 
     @abstractmethod
     def read(self, topic: str) -> list[str]:
-        """The lines so far, oldest first. A board that cannot be reached has none."""
+        """The lines so far, oldest first. A channel that cannot be reached has none."""
 
 
 class Directory:
@@ -176,7 +176,7 @@ class World(ABC):
     uses_shared_memory = True  # false where no step sends a host vector, so that it would only lengthen the set-up
     splits_freely = False  # whether syncbn may `split` for the sake of speed alone
     spans_job = False  # true where a compiler spreads this one rank over all processes that a launcher started
-    noticeboard: Noticeboard | None = None
+    side_channel: SideChannel | None = None
     lost_error = SyncError  # for a peer that left shared memory; an elastic runtime may recover from its own type
 
     def __init__(self, rank: int, size: int) -> None:

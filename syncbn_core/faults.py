@@ -55,7 +55,7 @@ def _remedy(known: Sequence[Header], advice: Advice) -> str:
     return f"Only some ranks would join the backward pass. {advice.same_gradients}"
 
 
-def find_doubt(headers: Sequence[Header], ranks: Sequence[int], advice: Advice) -> str | None:
+def find_label_mismatch(headers: Sequence[Header], ranks: Sequence[int], advice: Advice) -> str | None:
     """A warning about headers that pass the check but hint at different layers; None if they do not."""
     for header, rank in zip(headers, ranks):
         if header.label != headers[0].label:

@@ -52,7 +52,7 @@ class Direction(enum.IntEnum):
 
 # Of these only the group's moments or sums are wanted, and no rank's own, so they may be pooled on their way.
 WITH_MOMENTS = frozenset({Direction.FORWARD, Direction.RECOMPUTED_FORWARD})
-POOLED = WITH_MOMENTS | {Direction.BACKWARD, Direction.BACKWARD_WITH_CREATE_GRAPH, Direction.SECOND_BACKWARD}
+MERGEABLE = WITH_MOMENTS | {Direction.BACKWARD, Direction.BACKWARD_WITH_CREATE_GRAPH, Direction.SECOND_BACKWARD}
 
 
 class Identity:

@@ -1,14 +1,14 @@
 """Synchronised batch norm over released BytePS, with an allgather built on `push_pull`."""
 
 from ._runtimes.byteps import BytePS
-from ._torch import layer
 from ._torch.api import AdapterLayer, Api
+from ._torch.call.modes import unsynced
 from ._torch.convert.fuse import fuse
 from ._torch.convert.model import revert
-from ._torch.describe import describe
-from ._torch.masked import masked
-from ._torch.uneven import absent
-from ._torch.unsynced import unsynced
+from ._torch.layer import module as layer
+from ._torch.tools.describe import describe
+from ._torch.tools.masked import masked
+from ._torch.tools.uneven import absent
 
 __all__ = [
     "SyncBatchNorm",

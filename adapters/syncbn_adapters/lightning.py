@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from syncbn_core import SyncError
+from syncbn_core.require import require
 from syncbn_core.scope import Scope, check_scope
-
-from ._require import require
 
 require("lightning.pytorch", "Install it with `pip install 'syncbn[lightning]'`.")
 
@@ -15,7 +14,7 @@ from lightning.pytorch.plugins import LayerSync  # noqa: E402
 from lightning.pytorch.strategies import ParallelStrategy  # noqa: E402
 from torch import nn  # noqa: E402
 
-from ._torch.layer import Model, SyncBatchNorm  # noqa: E402
+from ._torch.layer.module import Model, SyncBatchNorm  # noqa: E402
 from .torch_distributed import convert, revert  # noqa: E402
 
 __all__ = ["SyncBatchNormPlugin"]

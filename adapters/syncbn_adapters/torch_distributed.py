@@ -1,13 +1,13 @@
 """Synchronised batch norm over torch.distributed, on any backend and device."""
 
-from ._torch import layer
 from ._torch.api import AdapterLayer, Api
+from ._torch.call.modes import unsynced
 from ._torch.convert.fuse import fuse
 from ._torch.convert.model import revert
-from ._torch.describe import describe
-from ._torch.masked import masked
-from ._torch.uneven import absent
-from ._torch.unsynced import unsynced
+from ._torch.layer import module as layer
+from ._torch.tools.describe import describe
+from ._torch.tools.masked import masked
+from ._torch.tools.uneven import absent
 
 # isort: split
 from ._runtimes.torch_distributed import TorchDistributed  # second, as `_torch` says what to do if torch is missing

@@ -52,7 +52,7 @@ def test_check_alone_says_so_and_notices_a_wrong_result(monkeypatch, capsys):
     assert "OK, but for one process only" in capsys.readouterr().out
     monkeypatch.setenv("SYNCBN_KERNELS", "portable")
     monkeypatch.setattr(
-        "syncbn_adapters._torch.reducers.core.inverse_std", lambda variance, eps: (variance + 0.01) ** -0.5
+        "syncbn_adapters._torch.step.reducers.core.inverse_std", lambda variance, eps: (variance + 0.01) ** -0.5
     )
     assert check.run_check(None, "cpu", as_json=True) == 1
     assert json.loads(capsys.readouterr().out)["wrong_ranks"] == [0]

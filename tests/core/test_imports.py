@@ -22,7 +22,7 @@ def run(code):
 @pytest.mark.parametrize(
     ("modules", "expected"),
     [
-        ("syncbn_core, syncbn_adapters, syncbn_adapters._sync.setup, syncbn_adapters._cli", set()),
+        ("syncbn_core, syncbn_adapters, syncbn_adapters._sync.setup.groups, syncbn_adapters._cli", set()),
         ("syncbn_adapters.torch_distributed", {"torch"}),
     ],
 )

@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from syncbn_adapters._torch.cuda.compiler import compile_for, find_nvrtc
-from syncbn_adapters._torch.cuda.source import cuda_source
+from syncbn_adapters._torch.step.cuda.compiler import compile_for, find_nvrtc
+from syncbn_adapters._torch.step.cuda.source import cuda_source
 from tests.cuda_emulated.emulation.driver import architecture_of
 
 EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'

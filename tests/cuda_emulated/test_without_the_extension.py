@@ -5,7 +5,7 @@ import warnings
 from unittest import mock
 
 from syncbn_adapters import _native
-from syncbn_adapters._sync import segment
+from syncbn_adapters._sync.transports import segment
 from tests.rig.oracle import check_step, make_batch, randomise, unequal_batches
 
 

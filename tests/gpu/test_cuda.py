@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.nccl_of_one import layer_over_nccl
-from syncbn_adapters._torch import plan
-from syncbn_adapters._torch.cuda import nvrtc
-from syncbn_adapters._torch.cuda.moments import MomentsKernel
+from syncbn_adapters._torch.step import choose
+from syncbn_adapters._torch.step.cuda import nvrtc
+from syncbn_adapters._torch.step.cuda.moments import MomentsKernel
 from syncbn_core import SyncError, collective
 from syncbn_core.message import Direction
 from tests.rig.oracle import (
@@ -75,7 +75,7 @@ def test_the_moments_kernel_on_every_way_of_sharing_out_the_work(dtype):
 
 
 def test_without_nvrtc(job):
-    with mock.patch.object(plan, "launcher", lambda _: None):
+    with mock.patch.object(choose, "launcher", lambda _: None):
         check_step(job, randomise(job.layer()), unequal_batches(job))
 
 
@@ -102,7 +102,7 @@ def test_backward_passes_of_different_layers_in_a_sum_give_nan_then_an_error(job
     x = make_batch(job.rank, (2, 3)).x.cuda().requires_grad_()
     world = layers[0]._runtime.world()
     with (
-        mock.patch.object(world, "noticeboard", world.noticeboard if has_store else None),
+        mock.patch.object(world, "side channel", world.side_channel if has_store else None),
         logged() as messages,
     ):
         y = [layer(x) for layer in layers][job.rank]

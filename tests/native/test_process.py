@@ -90,7 +90,7 @@ def test_without_the_extension_the_reason_and_remedy_are_given():
         import sys
         sys.modules["syncbn_adapters._native._extension"] = None
         from syncbn_adapters import _native
-        from syncbn_adapters._sync import segment, shared_memory
+        from syncbn_adapters._sync.transports import segment, shared_memory
         assert _native.extension is None and "reinstall" in _native.MISSING
         for call in (lambda: segment.create_segment(2), lambda: shared_memory.SharedMemory("syncbn-" + "0" * 32, 0, 2)):
             try:

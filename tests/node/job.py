@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from syncbn_adapters._sync.segment import create_segment, unlink_segment
-from syncbn_adapters._sync.shared_memory import SharedMemory
+from syncbn_adapters._sync.transports.segment import create_segment, unlink_segment
+from syncbn_adapters._sync.transports.shared_memory import SharedMemory
 from syncbn_core.collective import Wait
 
 PATIENCE = 60  # seconds; only a hang lasts that long

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from syncbn_adapters._sync import segment
+from syncbn_adapters._sync.transports import segment
 from syncbn_core import SyncError
 from tests.node import steps
 

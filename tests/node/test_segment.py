@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from syncbn_adapters._native import extension
-from syncbn_adapters._sync import segment
-from syncbn_adapters._sync.segment import create_segment, unlink_segment
-from syncbn_adapters._sync.shared_memory import SharedMemory
+from syncbn_adapters._sync.transports import segment
+from syncbn_adapters._sync.transports.segment import create_segment, unlink_segment
+from syncbn_adapters._sync.transports.shared_memory import SharedMemory
 from syncbn_core import SyncError
 from syncbn_core.collective import UnequalSizes, Wait
 
@@ -33,8 +33,8 @@ def descriptors_into(directory):
 
 def attach_elsewhere(directory, name, index):
     code = (
-        "import sys; from syncbn_adapters._sync.shared_memory import SharedMemory;"
-        "from syncbn_adapters._sync import segment; segment.DIRECTORY = sys.argv[1];"
+        "import sys; from syncbn_adapters._sync.transports.shared_memory import SharedMemory;"
+        "from syncbn_adapters._sync.transports import segment; segment.DIRECTORY = sys.argv[1];"
         "SharedMemory(sys.argv[2], int(sys.argv[3]), 2)"
     )
     return subprocess.run([sys.executable, "-c", code, directory, name, str(index)], capture_output=True, text=True)

@@ -11,7 +11,7 @@ from syncbn_adapters.plugin import Job, adapter
 LIMIT = 60  # seconds, after which a test that hangs fails
 
 
-class Meeting:
+class Handshake:
     def __init__(self, size):
         self._barrier = threading.Barrier(size, timeout=LIMIT)
         self._slots = [None] * size
@@ -49,7 +49,7 @@ class Rank:
 
 def on_threads(function, nodes="ab"):
     """Each rank's result. `nodes` has each rank's node."""
-    meeting = Meeting(len(nodes))
+    meeting = Handshake(len(nodes))
     ranks = [Rank(rank, nodes, meeting) for rank in range(len(nodes))]
     try:
         with ThreadPoolExecutor(len(ranks)) as pool:

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from syncbn_adapters._runtimes import store_noticeboard
+from syncbn_adapters._runtimes import torch_store
 from syncbn_core import SyncError, collective
 from tests.rig.oracle import assert_unchanged, check_step, snapshot, unequal_batches
 from tests.torch_distributed.test_hangs import warmed_up
@@ -87,7 +87,7 @@ def test_a_store_that_hangs_or_fails_does_not_stop_the_clock(job):
     trouble = RuntimeError("connection reset") if job.rank else lambda: time.sleep(600)
     if job.rank in (0, 2):
         with (
-            mock.patch.object(store_noticeboard, "default_store", side_effect=trouble),
+            mock.patch.object(torch_store, "default_store", side_effect=trouble),
             pytest.raises(SyncError, match=rf"waited \d+ s for rank {job.rank + 1} in layer 'bn'"),
         ):
             layer(torch.randn(2, 3))

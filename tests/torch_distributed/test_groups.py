@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from syncbn_adapters._runtimes.mesh_channel import MeshChannel
 from syncbn_adapters._runtimes.torch_channel import Channel
 from syncbn_adapters._sync import group as _group
-from syncbn_adapters._sync import segment, wiring
+from syncbn_adapters._sync.transports import choose, segment
 from syncbn_core import SyncError, message
 from syncbn_core.collective import Wait
 from tests.rig.oracle import AT_LARGE_MEAN, check_step, randomise, unequal_batches
@@ -129,7 +129,7 @@ def test_one_rank_without_shared_memory_takes_its_group_to_the_runtime(job, brok
         warnings.simplefilter("always")
         if job.rank == rank:
             patch.setattr(
-                wiring if broken == "SharedMemory" else segment,
+                choose if broken == "SharedMemory" else segment,
                 broken,
                 mock.Mock(side_effect=OSError(28, "No space left on device")),
             )
@@ -142,7 +142,7 @@ def test_one_rank_without_shared_memory_takes_its_group_to_the_runtime(job, brok
 def test_the_segment_has_no_name_once_all_have_attached(job):
     job.forget_groups()
     job.set(SYNCBN_NODE="one node")
-    with mock.patch.object(wiring, "SharedMemory", wraps=wiring.SharedMemory) as attach:
+    with mock.patch.object(choose, "SharedMemory", wraps=choose.SharedMemory) as attach:
         check_step(job, job.layer(), unequal_batches(job))
     assert not os.path.exists(f"/dev/shm/{attach.call_args.args[0]}")
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from syncbn_adapters import _native, torch_distributed
-from syncbn_adapters._torch import plan
+from syncbn_adapters._torch.step import choose
 from syncbn_adapters.torch_distributed import (
     SyncBatchNorm,
     allgather,
@@ -93,7 +93,7 @@ def test_meta_tensors_pass_through():
 
 def test_without_the_extension_it_says_what_it_lacks(monkeypatch):
     monkeypatch.setattr(_native, "extension", None)
-    plan._say_what_is_missing.cache_clear()
+    choose._say_what_is_missing.cache_clear()
     with pytest.warns(UserWarning, match="slower CPU kernels"):
         y, _ = check_step(ALONE, SyncBatchNorm(3), [make_batch(0, (4, 3))])
     assert y.grad_fn.call.step.kernel_set == "aten"

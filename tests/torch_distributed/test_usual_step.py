@@ -11,7 +11,7 @@ import torch
 
 from syncbn_adapters._native import extension
 from syncbn_adapters._sync.group import Group
-from syncbn_adapters._torch.plan import Plan
+from syncbn_adapters._torch.step.choose import Plan
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core import SyncError
 from tests.rig.oracle import assert_close, assert_unchanged, check_step, randomise, snapshot, unequal_batches

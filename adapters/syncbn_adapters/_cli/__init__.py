@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from syncbn_core.require import require
 from syncbn_core.scope import Scope, check_scope
 
 from .. import __version__
-from .._require import require
 
 
 def _scope(text: str) -> Scope:

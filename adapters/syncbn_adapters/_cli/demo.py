@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 
 from syncbn_core.settings import read_settings
 
-from .._torch.plan import check_available
+from .._torch.step.choose import check_available
 from .demo_rank import IMAGES_PER_RANK, RANKS, RANKS_PER_NODE, train_three_ways
 
 

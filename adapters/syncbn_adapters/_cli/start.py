@@ -16,7 +16,7 @@ import torch.distributed as dist
 from syncbn_core.settings import read_settings
 
 from .._runtimes.torch_distributed import backend_limit
-from .._sync.launcher import find_launch
+from .._sync.setup.launcher import find_launch
 
 _LAUNCHERS_VARIABLES = (  # for the rank, the size and the local rank
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),

@@ -18,7 +18,7 @@ from syncbn_core.settings import Settings
 
 from .._sync.envelope import Envelope
 from .._sync.group import Group
-from .._sync.setup import Request, find_group
+from .._sync.setup.groups import Request, find_group
 from .mpi import RUNTIME, Channel
 
 _ADVICE = Advice(

@@ -14,9 +14,9 @@ from syncbn_core import SyncError
 from syncbn_core.arrays import Array
 from syncbn_core.collective import Collective, Runtime, UnequalSizes, UsersGroup, Wait, World
 from syncbn_core.errors import list_ranks
+from syncbn_core.require import require
 from syncbn_core.summed import hash_with_squares
 
-from .._require import require
 from .shutdown import call_before, leave, limit_after_a_fault
 
 bps = require(

@@ -15,9 +15,9 @@ import torch
 from syncbn_core import SyncError
 from syncbn_core.arrays import Array
 from syncbn_core.collective import Collective, Runtime, UnequalSizes, UsersGroup, Wait, World
+from syncbn_core.require import require
 from syncbn_core.scope import Ranks
 
-from .._require import require
 from .shutdown import call_before, leave
 
 # Not horovod.torch, which imports without an error when its extension was not built.

@@ -9,7 +9,7 @@ from typing import Any
 
 from syncbn_core.collective import World, log
 
-from .._sync.setup import groups_of
+from .._sync.setup.groups import groups_of
 
 _PATIENCE = 10  # seconds
 

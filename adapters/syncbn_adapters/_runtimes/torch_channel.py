@@ -16,7 +16,7 @@ from syncbn_core import SyncError
 from syncbn_core.arrays import Array
 from syncbn_core.collective import Collective, Wait
 
-from .._torch.compat import bare_allgather
+from .._torch.common.compat import bare_allgather
 
 _SLICE = timedelta(seconds=0.1)
 _CPU = torch.device("cpu")

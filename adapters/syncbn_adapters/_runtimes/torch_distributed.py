@@ -21,12 +21,12 @@ from syncbn_core.arrays import Array
 from syncbn_core.collective import Collective, Runtime, UsersGroup, Wait, World
 from syncbn_core.scope import Ranks
 
-from .._sync.setup import groups_of
-from .._torch.compat import default_store, group_count, process_groups, set_group_count
+from .._sync.setup.groups import groups_of
+from .._torch.common.compat import default_store, group_count, process_groups, set_group_count
 from .mesh_channel import MeshChannel
 from .shutdown import leave
-from .store_noticeboard import StoreNoticeboard
 from .torch_channel import Channel
+from .torch_store import StoreChannel
 
 _GRACE = 30  # seconds by which a backend's own time limit follows ours, which explains itself better
 _LONGEST_LIMIT = 2_000_000  # seconds; some backends count milliseconds in 32 bits
@@ -68,10 +68,10 @@ class _World(World):
         super().__init__(dist.get_rank(), dist.get_world_size())
         self.has_ended = False
         self.users_groups: dict[UsersGroup, Any] = {}
-        self._meetings, self._has_arrived = 0, False
+        self._rendezvous, self._has_arrived = 0, False
         self._everyone: Channel | None = None
         self._splits: dict[tuple[tuple[Ranks, ...], timedelta], Channel] = {}
-        self.noticeboard = None if dist.get_backend() in ("mpi", "fake") else StoreNoticeboard()  # those have no store
+        self.side_channel = None if dist.get_backend() in ("mpi", "fake") else StoreChannel()  # those have no store
         _when_destroyed(dist.group.WORLD, self.end)
 
     def end(self) -> None:
@@ -102,15 +102,15 @@ class _World(World):
 
         It also would if ranks count their groups differently, as after one with use_local_synchronization=True.
         """
-        if self.noticeboard is None:
+        if self.side_channel is None:
             return
-        store, key, count = default_store(), f"{_ARRIVALS}/{self._meetings}", group_count()
+        store, key, count = default_store(), f"{_ARRIVALS}/{self._rendezvous}", group_count()
         if not self._has_arrived:
             store.add(f"{key}/{count}", 1)
             store.add(key, 1)
             self._has_arrived = True
         wait.until(lambda: store.add(key, 0) >= self.size)
-        self._meetings, self._has_arrived = self._meetings + 1, False
+        self._rendezvous, self._has_arrived = self._rendezvous + 1, False
         if store.add(f"{key}/{count}", 0) < self.size:
             totals = itertools.accumulate(store.add(f"{key}/{other}", 0) for other in itertools.count())
             set_group_count(next(highest for highest, total in enumerate(totals) if total >= self.size))

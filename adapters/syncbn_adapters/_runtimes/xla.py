@@ -17,9 +17,8 @@ from torch import Tensor
 
 from syncbn_core.arrays import Array
 from syncbn_core.collective import Collective, Runtime, UsersGroup, Wait, World
+from syncbn_core.require import require
 from syncbn_core.scope import Ranks
-
-from .._require import require
 
 torch_xla = require("torch_xla", "Install it with `pip install 'syncbn[xla]'`; its version must match torch's.")
 xm, xr, _bindings = torch_xla.core.xla_model, torch_xla.runtime, torch_xla._XLAC

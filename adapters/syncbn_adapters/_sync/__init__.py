@@ -1,1 +1,1 @@
-"""Set-up, groups and shared memory. Nothing here needs a framework."""
+"""Groups of ranks, their set-up and their transports. Nothing here needs a framework."""

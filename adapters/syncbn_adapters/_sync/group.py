@@ -16,16 +16,16 @@ from syncbn_core import SyncError
 from syncbn_core.arrays import Array
 from syncbn_core.collective import Collective, UnequalSizes, Wait
 from syncbn_core.errors import PLAIN_ADVICE, Advice, add_context, list_ranks
-from syncbn_core.faults import find_doubt, find_fault
+from syncbn_core.faults import find_fault, find_label_mismatch
 from syncbn_core.message import CHECKED_WORDS, Direction, Header, Identity
 from syncbn_core.scope import Ranks
 from syncbn_core.settings import Settings
 from syncbn_core.summed import matches
 
 from .envelope import Envelope
-from .levels import Levels
-from .notices import Notices
-from .shared_memory import SharedMemory
+from .fault_reports import FaultReports
+from .transports.shared_memory import SharedMemory
+from .transports.two_level import Levels
 
 _Result = TypeVar("_Result")
 Watcher = Callable[[Array], AbstractContextManager[None]]
@@ -58,7 +58,7 @@ class Group:
         collective: Collective | None = None,
         shared_memory: SharedMemory | None = None,
         levels: Levels | None = None,
-        notices: Notices | None = None,
+        reports: FaultReports | None = None,
         nodes: Sequence[str] = (),
         transport: str = "none",
         lost_error: type[SyncError] = SyncError,
@@ -71,7 +71,7 @@ class Group:
         self.collective = collective
         self.shared_memory = shared_memory  # of the whole group, unless it has `levels`
         self.levels = levels
-        self._notices = notices
+        self._reports = reports
         self.nodes = nodes  # of every rank that took part in the set-up
         self.transport = transport  # of host vectors, in words
         self.alone = collective is None and shared_memory is None
@@ -83,7 +83,7 @@ class Group:
         self._lost_error = lost_error
         self._advice = advice
         self._on_host_message = on_host_message
-        self._doubts: set[str] = set()
+        self._warned_of: set[str] = set()
         self._sums_on: dict[object, bool] = {}  # by device
         self._layers: WeakKeyDictionary[Identity, tuple[int, dict[object, Envelope]]] = WeakKeyDictionary()
         self._layers_seen = 0
@@ -261,25 +261,25 @@ class Group:
     def check_summed_headers(self, envelope: Envelope, checksum: Array) -> None:
         """For a device's sum whose checksum has failed. The ranks learn of it at different points of their work."""
         occasion = checksum.tobytes().hex()
-        if occasion in self._doubts:
+        if occasion in self._warned_of:
             return
-        if self._notices is not None and (headers := self._notices.compare_headers(occasion, envelope.words)):
+        if self._reports is not None and (headers := self._reports.compare_headers(occasion, envelope.words)):
             self.check_headers(np.array(list(headers.values())), list(headers))
         if not matches(checksum, envelope.prefix, len(self.ranks))[:CHECKED_WORDS].all():
             raise self._out_of_step(
                 f"{envelope.header} on rank {self.rank} met another layer or call on some rank of its group, which "
                 f"SYNCBN_DEBUG=1 names. {self._advice.with_order(self._advice.other_layers)}"
             )
-        self._doubts.add(occasion)
+        self._warned_of.add(occasion)
 
     def check_headers(self, rows: Array, senders: Sequence[int] | None = None) -> None:
         headers, senders = [Header.decode(row) for row in rows], senders or self.ranks
         fault = find_fault(headers, senders, self._advice)
         if fault is not None:
             raise self._out_of_step(fault)
-        doubt = find_doubt([header for header in headers if header is not None], senders, self._advice)
-        if doubt is not None and doubt not in self._doubts:
-            self._doubts.add(doubt)
+        doubt = find_label_mismatch([header for header in headers if header is not None], senders, self._advice)
+        if doubt is not None and doubt not in self._warned_of:
+            self._warned_of.add(doubt)
             warnings.warn(doubt, stacklevel=2)
 
     def _out_of_step(self, fault: str) -> SyncError:

@@ -1,5 +1,5 @@
 """The one torch layer that all torch adapters share."""
 
-from .._require import require
+from syncbn_core.require import require
 
 require("torch", "Install it with `pip install torch`.")

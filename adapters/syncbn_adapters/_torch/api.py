@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from syncbn_core.scope import Scope
 
-from . import gather
 from .convert.model import convert
-from .layer import Model, SyncBatchNorm
-from .merge import merge_running_stats
-from .recalibrate import recalibrate
-from .timings import Timings, timings
-from .uneven import Batch, UntilAllDone
+from .layer.module import Model, SyncBatchNorm
+from .tools import gather
+from .tools.merge import merge_running_stats
+from .tools.recalibrate import recalibrate
+from .tools.timings import Timings, timings
+from .tools.uneven import Batch, UntilAllDone
 
 
 class AdapterLayer(SyncBatchNorm):

@@ -114,7 +114,7 @@ static bool take_statistics(Step *step, Vector weight, const Running *running, d
     if (!compute_moments(step->plan, &operands, step->count, step->room, mean, mean + step->width) ||
         !gather(&step->peers, step->message, step->width, &rows))
         return false;
-    pool_moments(rows, weight, running, eps, step->room, step->statistics);
+    reduce_moments(rows, weight, running, eps, step->room, step->statistics);
     return true;
 }
 

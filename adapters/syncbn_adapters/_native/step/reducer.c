@@ -42,7 +42,7 @@ static void move_buffers(const Running *running, size_t width, double count, con
     narrow(running_var, width, running->var);
 }
 
-void pool_moments(Rows rows, Vector weight, const Running *running, double eps, double *room, double *statistics)
+void reduce_moments(Rows rows, Vector weight, const Running *running, double eps, double *room, double *statistics)
 {
     size_t width = (size_t)rows.width;
     double count = 0, *restrict m2 = room, *restrict mean = statistics + MEANS * width;

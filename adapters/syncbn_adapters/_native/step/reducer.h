@@ -20,7 +20,7 @@ typedef struct {
 } Running;
 
 /* Merges forward messages, and moves the buffers if there are any. */
-void pool_moments(Rows rows, Vector weight, const Running *running, double eps, double *room, double *statistics);
+void reduce_moments(Rows rows, Vector weight, const Running *running, double eps, double *room, double *statistics);
 
 Affine output_map(const double *statistics, size_t width, Vector bias, Activation activation, double *room);
 

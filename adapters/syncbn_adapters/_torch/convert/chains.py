@@ -12,9 +12,9 @@ from typing import Any
 from torch import nn
 from torch.fx import Proxy
 
-from ..activation import Activation, recognise
-from ..compat import is_called_as_it_is
-from ..layer import SyncBatchNorm
+from ..common.activation import Activation, recognise
+from ..common.compat import is_called_as_it_is
+from ..layer.module import SyncBatchNorm
 
 Chain = Sequence[Callable[..., Any]]
 

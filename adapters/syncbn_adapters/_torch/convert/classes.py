@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..layer import SyncBatchNorm, restore_state, with_state_saved
+from ..layer.module import SyncBatchNorm, restore_state, with_state_saved
 from .chains import is_joined_now, is_timms_norm_act, leading_activation, timms_chain
 from .intercept import run_intercepted, stock_forward
 

@@ -12,10 +12,10 @@ from torch import nn
 
 from syncbn_core.arguments import check_flags
 
-from ..activation import Activation, recognise
-from ..compat import SHOWS_SAVED_TENSORS, is_called_as_it_is
-from ..layer import Model, SyncBatchNorm
-from ..recompute import Recomputer
+from ..call.saved_outputs import Recomputer
+from ..common.activation import Activation, recognise
+from ..common.compat import SHOWS_SAVED_TENSORS, is_called_as_it_is
+from ..layer.module import Model, SyncBatchNorm
 from .chains import Chain, can_take_one_in, is_timms_norm_act, leading_activation, timms_chain
 from .classes import plain_class
 from .holders import Roles, chains_of, holder_class, is_sequential, unfused_class

@@ -12,11 +12,11 @@ from torch.fx import Proxy
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..compat import shares_memory
-from ..counting import sync_batch_norm_in_circumstances
-from ..fx import record_call
-from ..layer import SyncBatchNorm
-from ..records import Running
+from ..call.absent import sync_batch_norm_in_circumstances
+from ..common.compat import shares_memory
+from ..common.inputs import Running
+from ..layer.fx import record_call
+from ..layer.module import SyncBatchNorm
 
 # Each spelling's parameters in order; both have a default for all that we read by name.
 _PARAMETERS = {

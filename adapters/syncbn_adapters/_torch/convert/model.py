@@ -17,10 +17,10 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from syncbn_core.collective import Runtime, UsersGroup
 from syncbn_core.scope import Scope
 
-from ... import plain
-from ..activation import Activation
-from ..layer import Model, SyncBatchNorm
-from ..state import LayerState, calling_line, describe_group, saved_group
+from ..call.state import LayerState, calling_line, describe_group, saved_group
+from ..common import plain
+from ..common.activation import Activation
+from ..layer.module import Model, SyncBatchNorm
 from .classes import adapter_class, converted_class, has_own_forward, others_layer, plain_class
 from .holders import unfused_class
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Union
 
-from ..activation import recognise
+from ..common.activation import recognise
 
 NORM, IDENTITY, ACTIVATION = "norm", "identity", "activation"  # the roles of a module's children; pickles hold them
 RUN_CHAIN = "_syncbn_chain"

@@ -1,0 +1,1 @@
+"""Finding a layer's group, once for each scope of a job."""

@@ -1,0 +1,192 @@
+"""The transports that a set-up's groups agree on. Every choice here rests on what all ranks know."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from syncbn_core.arrays import Array, namespace
+from syncbn_core.collective import Collective, UnequalSizes, Wait
+from syncbn_core.scope import Ranks
+
+from ..fault_reports import FaultReports
+from ..group import Group, is_large, name_transport
+from ..handshake import Handshake, shorten, warn_once
+from . import segment
+from .node_link import NodeLink
+from .shared_memory import SharedMemory
+from .two_level import Layout, Levels
+
+
+class _Attached(NamedTuple):
+    own: SharedMemory | None
+    nodes: list[Ranks]  # all that have a segment
+    caveat: str  # a warning about the rest, for one rank to give
+
+
+def wire(handshake: Handshake, runtime_name: str, groups: list[Ranks], node_of: Mapping[int, str], name: str) -> Group:
+    """This rank's group. `name` is the same on all ranks, and no other set-up's."""
+    world, rank = handshake.world, handshake.world.rank
+    mine = next(group for group in groups if rank in group)
+    attached = _share_memory(handshake, runtime_name, _wanted_segments(handshake, groups, node_of))
+    collective = _find_channel(handshake, runtime_name, groups, mine, attached.nodes)
+    reports = None if world.side_channel is None else FaultReports(world.side_channel, f"{name}/{mine[0]}", mine, rank)
+    levels = _build_levels(handshake, groups, mine, attached, collective, reports)
+
+    if levels is not None:
+        has_two = any(len(node) > 1 for node in levels.layout.nodes)
+        transport = "shared memory + " * has_two + name_transport(runtime_name, levels.layout.sums)
+    else:
+        transport = "shared memory" if attached.own else runtime_name if collective else "none"
+    return Group(
+        mine,
+        rank,
+        handshake.settings,
+        collective=collective,
+        shared_memory=attached.own,
+        levels=levels,
+        reports=reports,
+        nodes=list(node_of.values()),
+        transport=transport + " (global gather)" * isinstance(collective, _SelectedRows),
+        lost_error=world.lost_error,
+        advice=handshake.advice,
+        # Tensors that stay on their device never miss shared memory.
+        on_host_message=functools.partial(warn_once, world, attached.caveat) if attached.caveat else None,
+    )
+
+
+def _wanted_segments(handshake: Handshake, groups: list[Ranks], node_of: Mapping[int, str]) -> list[Ranks]:
+    """The ranks that one group has on one node, wherever they are several."""
+    if handshake.settings.transport != "auto" or not handshake.world.uses_shared_memory:
+        return []
+    wanted: list[Ranks] = []
+    for group in groups:
+        on_node: dict[str, list[int]] = {}
+        for member in group:
+            on_node.setdefault(node_of[member], []).append(member)
+        # Under NCCL alone few vectors are the host's, and a second communicator would take GPU memory.
+        if len(on_node) == 1 or not handshake.channel.detours_over_device:
+            wanted += [tuple(members) for members in on_node.values() if len(members) > 1]
+    return wanted
+
+
+def _share_memory(handshake: Handshake, runtime_name: str, wanted: list[Ranks]) -> _Attached:
+    if not wanted:
+        return _Attached(None, [], "")
+    rank, name, failure, memory = handshake.world.rank, "", "", None
+    own = next((node for node in wanted if rank in node), None)
+    if own is not None and own[0] == rank:
+        try:
+            name = segment.create_segment(len(own))
+        except OSError as error:
+            failure = str(error)
+    try:
+        offered = handshake.share(name)
+        if own is not None and offered[own[0]]:
+            try:
+                memory = SharedMemory(offered[own[0]], own.index(rank), len(own))
+            except OSError as error:
+                failure = str(error)
+        failures = handshake.share(shorten(failure))
+    finally:
+        if name:
+            segment.unlink_segment(name)
+    served = [node for node in wanted if not any(failures[member] for member in node)]
+    culprit, caveat = next((member for member, failure in failures.items() if failure), None), ""
+    if own is not None and culprit in own and own[0] == rank:
+        caveat = (
+            f"rank {culprit} cannot use shared memory ({failures[culprit]}), so its node's ranks use "
+            f"{runtime_name}, which is slower. Set SYNCBN_TRANSPORT=runtime to choose that yourself."
+        )
+    if memory is not None and own not in served:
+        memory.close()
+        memory = None
+    return _Attached(memory, served, caveat)
+
+
+def _find_channel(
+    handshake: Handshake, runtime_name: str, groups: list[Ranks], mine: Ranks, served: list[Ranks]
+) -> Collective | None:
+    """The runtime's, among all ranks of this one's group."""
+    if len(groups) == 1:
+        return handshake.channel
+    plural = [group for group in groups if len(group) > 1]
+    is_needed = any(group not in served for group in plural)
+    if not is_needed and not (plural and handshake.world.carries_device_tensors):
+        return None
+    channel = handshake.world.split(groups, handshake.device, handshake.settings.timeout)
+    if channel is None and is_needed:
+        handshake.warn(
+            f"{runtime_name} has no channel for this scope here and shared memory cannot serve every group, so syncbn "
+            "gathers from all ranks and keeps each group's rows. The statistics are right, but all ranks of the job "
+            "must keep in step."
+        )
+        return _SelectedRows(handshake.channel, mine)  # which waits for everyone, even those who could do without it
+    return channel if len(mine) > 1 else None
+
+
+def _build_levels(
+    handshake: Handshake,
+    groups: list[Ranks],
+    mine: Ranks,
+    attached: _Attached,
+    collective: Collective | None,
+    reports: FaultReports | None,
+) -> Levels | None:
+    """None where one plain allgather serves the group, be it over shared memory or over the runtime."""
+    world, rank = handshake.world, handshake.world.rank
+    shares_with = {member: node for node in attached.nodes for member in node}
+
+    def nodes_of(ranks: Ranks) -> list[Ranks]:
+        return sorted({shares_with.get(member, (member,)) for member in ranks})
+
+    first_ranks = [tuple(node[0] for node in nodes_of(group)) for group in groups]
+    first_ranks = [firsts for firsts, group in zip(first_ranks, groups) if 1 < len(firsts) < len(group)]
+    of_first_ranks = None
+    if (
+        first_ranks and world.splits_freely and handshake.given is None
+    ):  # a user's group cannot be split without the rest
+        of_first_ranks = world.split(first_ranks, handshake.device, handshake.settings.timeout)
+
+    members, sums = mine, False
+    if isinstance(collective, _SelectedRows):
+        members, collective = handshake.ranks, handshake.channel
+    elif collective is None or mine in attached.nodes:
+        return None
+    else:
+        groups, sums = [mine], is_large(nodes_of(mine)) and collective.can_sum(np.empty(0), handshake.wait)
+    nodes = nodes_of(members)
+    if len(nodes) == len(members) and not sums:
+        return None
+    by_first_ranks = of_first_ranks is not None and len(nodes) < len(members)
+    if of_first_ranks is not None and by_first_ranks:
+        members, collective = tuple(node[0] for node in nodes), of_first_ranks
+    place_of = {member: place for place, member in enumerate(members)}
+    speakers = [[place_of[member] for member in node if member in place_of] for node in nodes]
+    link = NodeLink(collective, speakers, place_of[rank]) if rank in place_of else None
+    return Levels(Layout(nodes, groups, by_first_ranks, sums), rank, attached.own, link, reports)
+
+
+class _SelectedRows(Collective):
+    """A group's allgather on a runtime that can only gather from everyone."""
+
+    def __init__(self, everyone: Collective, ranks: Sequence[int]) -> None:
+        self._everyone = everyone
+        self._rows = list(ranks)
+
+    def allgather(self, vector: Array, wait: Wait) -> Array:
+        try:
+            return self._everyone.allgather(vector, wait)[self._rows]
+        except UnequalSizes as error:
+            error.senders = range(len(error.sizes))
+            raise
+
+    def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
+        return self._everyone.carries(tensor, wait)
+
+    def allgather_on_device(self, vector: Array, wait: Wait, room: Array | None = None) -> Array:
+        rows = self._everyone.allgather_on_device(vector, wait)
+        return namespace(rows).stack([rows[row] for row in self._rows])  # an index list would be sent from the host

@@ -1,0 +1,256 @@
+"""The fused operator as torch.compile sees it: custom operators around the same step as in eager mode.
+
+`statistics` holds the forward exchange, `normalize` is pure and carries the gradient, and `backward` holds the other
+exchange. Each rank compiles for its own sizes, and a compiler may drop, merge, move or repeat a pure operator. So:
+
+- Every `statistics` claims to write to one tensor, `_turn`, which chains them in program order.
+- Every `backward` takes a token from the one before it. `_turn` would not do: a tensor that one graph's backward
+  writes to fails the version check of the next graph that saved it.
+- A `backward` that gives no parameter a gradient may have no use on a rank with an empty batch, so its token goes to
+  `keep`, which has an effect. Effects do not keep Inductor from moving it, and graphs with one are not cached.
+- `statistics` is never recomputed, not even under a checkpoint. Its results are small.
+"""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
+
+from syncbn_core.message import Direction
+
+from ..common.activation import Activation
+from ..common.compat import never_drop
+from ..common.inputs import STATISTICS_ROWS, Activated, Running, Statistics, kept_for
+from ..common.layout import dense_strides, working_dtype
+from .profiling import profiled
+from .state import LayerState
+
+with torch.inference_mode(False):
+    _turn = torch.from_numpy(np.zeros(1, np.int64))
+
+# torch's caches on disk know an operator by its name and arguments, so they would outlast a change to this file.
+_SOURCE = cast(Any, __spec__).loader.get_data(__file__)  # which may lie in a zip
+_REVISION = zlib.crc32(_SOURCE + repr(Statistics._fields).encode())
+
+_STATISTICS = (
+    "(Tensor x, Tensor? mask, Tensor? weight, Tensor ticket, Tensor(a!) turn, Tensor(b!)? running_mean, "
+    "Tensor(c!)? running_var, Tensor(d!)? counter, float? momentum, float eps, bool needs_grad, bool synced, "
+    "bool has_residual, int revision) -> (Tensor, Tensor)"
+)
+# The operators count calls on the host, which a CUDA graph's replay would skip. Versions of torch without this tag
+# capture no graph that holds a CPU tensor, as ours do.
+_TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+_library = torch.library.Library("syncbn", "DEF")
+_library.define(f"statistics{_STATISTICS}", tags=_TAGS)
+_library.define(f"statistics_once{_STATISTICS}")
+_library.define(
+    "normalize(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, Tensor statistics, "
+    "Tensor receipt, str activation, float slope) -> Tensor",
+    tags=_TAGS,
+)
+_library.define(
+    "backward(Tensor dy, Tensor x, Tensor? mask, Tensor? weight, Tensor? bias, Tensor? y, Tensor? residual, "
+    "Tensor statistics, Tensor receipt, Tensor? after, str activation, float slope, bool[] needs) -> Tensor[]",
+    tags=_TAGS,
+)
+# Apart from `backward`, since torch 2.6's Inductor fails on an effect that returns a list.
+_library.define("keep(Tensor token) -> ()", tags=_TAGS)
+
+
+class _Receipt(np.ndarray):
+    """A call's record as a graph can hold it: the ticket's number, whether it synchronised, and its own number."""
+
+    state: LayerState  # the backward pass may outlive the layer
+
+
+def _statistics(
+    x: Tensor,
+    mask: Tensor | None,
+    weight: Tensor | None,
+    ticket: Tensor,
+    turn: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    counter: Tensor | None,
+    momentum: float | None,
+    eps: float,
+    needs_grad: bool,
+    synced: bool,
+    has_residual: bool,
+    revision: int,
+) -> tuple[Tensor, Tensor]:
+    """The statistics, one field a row, and a receipt."""
+    state = LayerState.of(ticket)
+    state.circumstances.check_graph()
+    state.seen.add(x.dim() if mask is None and not has_residual else None)
+    running = None
+    if running_mean is not None and running_var is not None:
+        running = Running(running_mean, running_var, counter, momentum)
+    plan = state.plan(x, mask, weight, None, running, eps)
+    forward, direction, running = state.forwards.begin(synced, running, x, mask)
+    group = (plan.group or state.join(plan, x.device)) if forward.synced else state.solo
+    envelope = group.envelope(state.identity, direction, needs_grad, x.shape[1], forward.number)
+    take = profiled(plan.step.statistics, group, state.identity, "forward")
+    packed = take(group, envelope, x, mask, weight, running, eps).to(_statistics_dtype(x), copy=True)
+    receipt = np.array([*ticket.tolist(), forward.synced, forward.number], np.int64).view(_Receipt)
+    receipt.state = state
+    return packed, torch.from_numpy(receipt)
+
+
+def _statistics_once(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Runs while the graph is traced, after any checkpoint has tagged the new node for recomputation."""
+    results: tuple[Tensor, Tensor] = torch.ops.syncbn.statistics(*arguments)
+    tracing = get_proxy_mode()
+    for node in reversed(tracing.tracer.graph.nodes) if tracing is not None else ():
+        if torch.ops.syncbn.statistics.default in (node.target, *node.args[:1]):  # bare, or made functional
+            for kept in (node, *node.users):
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            break
+    return results
+
+
+def _statistics_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.is_cpu else working_dtype(x)
+
+
+def _normalize(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    packed: Tensor,
+    receipt: Tensor,
+    activation: str,
+    slope: float,
+) -> Tensor:
+    state = LayerState.of(receipt)
+    normalize = profiled(
+        state.plan(x, mask, weight, bias, None, 0.0).step.normalize, state.solo, state.identity, "forward"
+    )
+    return _as_promised(normalize(x, mask, packed.contiguous(), bias, residual, _activation(activation, slope)), x)
+
+
+def _activation(name: str, slope: float) -> Activation | None:
+    return Activation(name, slope) if name else None
+
+
+def _backward(
+    dy: Tensor,
+    x: Tensor,
+    mask: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    y: Tensor | None,
+    residual: Tensor | None,
+    packed: Tensor,
+    receipt: Tensor,
+    after: Tensor | None,
+    activation: str,
+    slope: float,
+    needs: list[bool],
+) -> list[Tensor]:
+    """The gradients that `needs` asks for, then a token for the next call's `after`."""
+    state, (_, synced, number) = LayerState.of(receipt), receipt.tolist()
+    plan = state.plan(x, mask, weight, bias, None, 0.0)
+    group = (plan.group or state.join(plan, x.device)) if synced else state.solo
+    envelope = group.envelope(state.identity, Direction.BACKWARD, True, x.shape[1], number) if needs[0] else None
+    activated = Activated(y, bias, residual, Activation(activation, slope)) if activation else None
+    dx, dweight, dbias, dresidual = profiled(plan.step.backward, group, state.identity, "backward")(
+        group, envelope, dy, x, mask, weight, bias, activated, packed.contiguous(), needs
+    )
+    # Inductor takes every output for memory of its own, which it may reuse.
+    vectors = [vector.clone() for vector in (dweight, dbias) if vector is not None]
+    first, last = ([] if gradient is None else [_as_promised(gradient, x)] for gradient in (dx, dresidual))
+    return [*first, *vectors, *last, torch.empty_like(receipt)]
+
+
+def _as_promised(result: Tensor, x: Tensor) -> Tensor:
+    """The kernels keep the layout, so only the strides of axes of size one can differ."""
+    # Detached, since autograd would refuse an in-place activation on a view that leaves the graph.
+    return result.as_strided(x.shape, dense_strides(x)).detach()
+
+
+def _promise(x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, dense_strides(x))
+
+
+def _fake_statistics(x: Tensor, mask: Any, weight: Any, ticket: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty((STATISTICS_ROWS, x.shape[1]), dtype=_statistics_dtype(x)), ticket.new_empty(3)
+
+
+def _fake_backward(dy: Tensor, x: Tensor, mask: Any, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
+    receipt, needs = rest[3], rest[-1]
+    wanted = [like for like, needed in zip((x, weight, bias, x), needs) if needed]
+    return [_promise(x) if like is x else like.new_empty(like.shape) for like in (*wanted, receipt)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias, residual, mask, packed, receipt, ctx.activation, ctx.slope = inputs
+    kept = kept_for(_activation(ctx.activation, ctx.slope), output, residual)
+    ctx.save_for_backward(x, mask, weight, bias, *kept, packed, receipt)
+
+
+def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    needs = list(ctx.needs_input_grad[:4])
+    passes_through = needs[3] and not ctx.activation  # an operator may not return its own input
+    needs[3] = needs[3] and not passes_through
+    tracing = get_proxy_mode()
+    chain = {} if tracing is None else vars(tracing.tracer)  # one for each graph
+    after = chain.get("_syncbn_token")
+    *gradients, token = torch.ops.syncbn.backward(dy, *ctx.saved_tensors, after, ctx.activation, ctx.slope, needs)
+    if not (needs[1] or needs[2]):
+        torch.ops.syncbn.keep(token)
+    chain["_syncbn_token"], computed = token, iter(gradients)
+    dx, dweight, dbias, dresidual = (next(computed) if needed else None for needed in needs)
+    return dx, dweight, dbias, dy if passes_through else dresidual, None, None, None, None, None
+
+
+_library.impl("statistics", _statistics, "CompositeExplicitAutograd")
+_library.impl("statistics_once", _statistics_once, "CompositeImplicitAutograd")
+_library.impl("normalize", _normalize, "CompositeExplicitAutograd")
+_library.impl("backward", _backward, "CompositeExplicitAutograd")
+_library.impl("keep", lambda token: None, "CompositeExplicitAutograd")
+torch.library.register_fake("syncbn::statistics", _fake_statistics, lib=_library)
+torch.library.register_fake("syncbn::normalize", lambda x, *_: _promise(x), lib=_library)
+torch.library.register_fake("syncbn::backward", _fake_backward, lib=_library)
+torch.library.register_fake("syncbn::keep", lambda token: None, lib=_library)
+torch.library.register_autograd("syncbn::normalize", _differentiate, setup_context=_save, lib=_library)
+never_drop(torch.ops.syncbn.keep.default)
+
+
+def train_in_graph(
+    state: LayerState,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    running: Running | None,
+    eps: float,
+    activation: Activation | None,
+    synced: bool,
+) -> Tensor:
+    needs_grad = x.requires_grad and torch.is_grad_enabled()
+    packed, receipt = torch.ops.syncbn.statistics_once(
+        x.detach(),
+        mask,
+        None if weight is None else weight.detach(),
+        state.ticket,
+        _turn,
+        *(running or (None, None, None, None)),
+        eps,
+        needs_grad,
+        synced,
+        residual is not None,
+        _REVISION,
+    )
+    name, slope = ("", 0.0) if activation is None else activation
+    y: Tensor = torch.ops.syncbn.normalize(x, weight, bias, residual, mask, packed, receipt, name, slope)
+    return y

@@ -1,0 +1,93 @@
+"""The backward pass for `create_graph=True`, in operations that autograd can differentiate again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from syncbn_core import GradientSums, local_gradient_sums
+from syncbn_core.arrays import Channels, at_least_one, widen
+from syncbn_core.backward import apply_gradient_factors, gradient_factors
+from syncbn_core.message import Direction
+from syncbn_core.moments import inverse_std
+
+from ..common.activation import activate, pull_back
+from ..common.inputs import Activated, Gradients
+from ..step.base import Call
+from ..step.passes.base import beside
+from ..step.reducers.device import DeviceReducer
+from ..step.reducers.host import HostReducer
+
+
+class _GroupSum(torch.autograd.Function):
+    """Two vectors summed over the group. Every rank's loss uses the sums, so the gradient is the same operation."""
+
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor, call: Call, direction: Direction) -> tuple[Tensor, Tensor]:
+        ctx.call = call
+        envelope = call.group.envelope(call.identity, direction, True, len(first), call.number)
+        reducer = (HostReducer if first.is_cpu else DeviceReducer)(first.dtype)
+        sums = reducer.sum_over_group(call.group, envelope, GradientSums(first, second))
+        return sums[0].to(first.dtype, copy=True), sums[1].to(first.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
+        return (*_GroupSum.apply(first, second, ctx.call, Direction.SECOND_BACKWARD), None, None)
+
+
+def differentiable_backward(
+    call: Call,
+    dy: Tensor,
+    x: Tensor,
+    mask: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    activated: Activated | None,
+    statistics: Tensor,
+    needs: tuple[bool, ...],
+) -> Gradients:
+    needs_input, needs_weight, needs_bias, needs_residual = needs[:4]
+    count, mean, invstd, _, drift = beside(x, statistics)
+    channels = Channels(x, 1, mask)
+    centred = channels.keep(widen(x) - channels.spread(mean))
+    if x.dtype == torch.float64:  # `drift` is the mean of `centred`, which is zero but for rounding to float32
+        drift = torch.zeros_like(mean)
+    if needs_input:
+        # The saved statistics are constants. Take them again as functions of x; about the saved mean nothing cancels.
+        totals = _group_sum(call, channels.sum(centred), channels.sum(centred * centred))
+        drift, spread = (total / at_least_one(count) for total in totals)
+        invstd = inverse_std(spread - drift * drift, call.eps)
+    gain = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
+    if activated is not None:
+        with torch.no_grad():
+            z = call.step.activations_input(x, mask, statistics, activated).detach()
+        if activated.activation.is_curved:
+            # The values stay those of forward, so that none changes sides at a kink. This gives them their history.
+            traced = channels.keep(centred - channels.spread(drift)) * channels.spread(invstd * gain)
+            traced = channels.keep(traced if bias is None else traced + channels.spread(bias))
+            traced = traced if activated.residual is None else traced + activated.residual
+            z = z + (traced - traced.detach()).to(z.dtype)
+            [dy] = torch.autograd.grad(activate(z, *activated.activation), z, dy, create_graph=True)
+        else:
+            dy = pull_back(dy, z, *activated.activation)
+    sums = local_gradient_sums(dy, centred, drift, mask=mask)
+    dx = None
+    if needs_input:
+        # The weight goes in before the sum, so that its second derivative is this rank's share too.
+        pooled = GradientSums(*_group_sum(call, sums.dy * gain, sums.dy_centred * gain))
+        weighted = channels.keep(widen(dy)) * channels.spread(gain)
+        factors = gradient_factors(pooled, count, invstd, invstd)
+        dx = apply_gradient_factors(weighted, centred, drift, factors, channels).to(x.dtype)
+    return (
+        dx,
+        sums.dy_centred * invstd if needs_weight else None,
+        sums.dy if needs_bias else None,
+        dy if needs_residual else None,
+    )
+
+
+def _group_sum(call: Call, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    sums: tuple[Tensor, Tensor] = _GroupSum.apply(first, second, call, Direction.BACKWARD_WITH_CREATE_GRAPH)
+    return sums

@@ -1,0 +1,173 @@
+"""What a layer has beside torch's own attributes: its description, which is pickled, and its plans."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from syncbn_core.collective import Runtime, UsersGroup
+from syncbn_core.message import Identity
+from syncbn_core.scope import Scope, check_divides, check_scope
+from syncbn_core.settings import read_settings
+
+from ..._sync.group import Group
+from ..._sync.setup.groups import Request, find_group
+from ..common.activation import Activation
+from ..common.advice import ADVICE
+from ..common.checks import check_input
+from ..common.compat import is_lazy_zero
+from ..common.inputs import Running
+from ..step.choose import Plan, check_available, choose_step
+from .record import Forwards
+from .replay import Circumstances
+from .saved_outputs import Recomputer
+
+_FORMAT = 3  # of `LayerState.saved()`, which pickles hold
+_MOST_PLANS = 32  # for each layer
+
+_numbers = itertools.count()
+_states: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDictionary()
+
+
+class LayerState:
+    def __init__(
+        self,
+        runtime: Runtime,
+        *,
+        scope: Scope | None = None,
+        given: UsersGroup | None = None,
+        name: str | None = None,
+        path: str | None = None,
+        origin: str = "",
+        activation: Activation | None = None,
+        fused: bool = False,
+        recompute: bool = False,
+    ) -> None:
+        """`name` is the user's, `path` the qualified name from `convert`, `origin` the line that built the layer."""
+        settings = read_settings()
+        check_available(settings.kernels)
+        self.runtime = runtime
+        self.request = Request(scope, given, settings, ADVICE)
+        self.name = name
+        self.path = path
+        self.identity = Identity(name or path, origin)
+        self.activation = activation  # the layer's own
+        self.fused = fused  # whether `fuse` lets it take in one that follows it
+        self.recomputer = Recomputer() if recompute else None
+        self.solo = Group((0,), 0, settings)
+        self.forwards = Forwards(self.identity)
+        self.circumstances = Circumstances(self.identity, self.forwards)
+        self.seen: set[int | None] = set()  # input ranks, for `revert`; None stands for a mask or a residual
+        self.is_bypassed = False  # by the forward of a converted subclass
+        self._plans: dict[tuple[object, ...], Plan] = {}
+        number = next(_numbers)
+        _states[number] = self
+        # To torch.compile a tensor is an input, whereas a name or a number would recompile for each layer.
+        with torch.inference_mode(False):
+            self.ticket = torch.from_numpy(np.array([number], np.int64))
+
+    @staticmethod
+    def of(ticket: Tensor) -> LayerState:
+        return _states[ticket.tolist()[0]]
+
+    def plan(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running: Running | None,
+        eps: float,
+    ) -> Plan:
+        """Looked up by all that it depends on. `.to()` and FSDP change a tensor in place, so identity would not do."""
+        vectors = (weight, bias) if running is None else (weight, bias, *running[:3])
+        try:
+            traits: list[object] = [x.shape, x.stride(), x.dtype, x.device, x.layout, type(x), mask is None, eps]
+        except RuntimeError:  # it has no shape or no strides
+            check_input(self.identity, x, (), eps)
+            raise
+        traits += x.is_neg(), is_lazy_zero(x)
+        for v in vectors:
+            traits += (None,) if v is None else (v.shape, v.is_contiguous(), v.dtype, v.device, type(v), v.is_neg())
+        key, world = tuple(traits), self.runtime.world()
+        plan = self._plans.get(key)
+        if plan is None or plan.world is not world or (plan.group is not None and plan.group.is_closed):
+            check_input(self.identity, x, vectors[:4], eps)
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            step = choose_step(self.request.settings.kernels, x, mask is not None, weight, bias, running)
+            plan = self._plans[key] = Plan(step, world, x.is_cpu)
+        return plan
+
+    def plans(self) -> list[Plan]:
+        return list(self._plans.values())
+
+    def join(self, plan: Plan, device: torch.device) -> Group:
+        plan.group = self.group(device)
+        return plan.group
+
+    def group(self, device: torch.device) -> Group:
+        return find_group(self.runtime, self.request, self.identity, device)
+
+    def saved(self) -> dict[str, Any]:
+        """Plain values only, so that a pickle names nothing private. Flags are read again where it is loaded."""
+        return {
+            "format": _FORMAT,
+            **saved_group(self.request.scope, self.request.given),
+            "name": self.name,
+            "path": self.path,
+            "origin": self.identity.origin,
+            "activation": self.activation and tuple(self.activation),
+            "fused": self.fused,
+            "recompute": self.recomputer is not None,
+            "seen": list(self.seen),
+        }
+
+    @classmethod
+    def restored(cls, runtime: Runtime, saved: dict[str, Any]) -> LayerState:
+        fields = dict(saved)
+        if fields.pop("format") > _FORMAT:
+            raise ValueError(f"this layer was saved in format {saved['format']} by a newer syncbn; upgrade syncbn")
+        seen, ranks = fields.pop("seen"), fields.pop("ranks")
+        group_name = fields.pop("group_name", None)  # not in format 1
+        activation = ("relu",) if fields.pop("relu", False) else fields.pop("activation", None)  # the first up to 2
+        given = None if ranks is None else UsersGroup(ranks, group_name)
+        state = cls(runtime, given=given, activation=Activation(*activation) if activation else None, **fields)
+        state.seen.update(seen)
+        return state
+
+
+def saved_group(scope: Scope | None, given: UsersGroup | None) -> dict[str, Any]:
+    ranks, name = given or (None, None)
+    return {"scope": scope, "ranks": ranks, "group_name": name}
+
+
+def describe_group(runtime: Runtime, scope: object, process_group: object) -> tuple[Scope | None, UsersGroup | None]:
+    """The user's two ways to choose a group, checked and reduced to plain values."""
+    if process_group is not None:
+        if scope is not None:
+            raise ValueError(f"got both scope={scope!r} and a process_group; pass only one of them")
+        given = runtime.describe(process_group)
+        return "global" if given is None else None, given
+    if scope is None:
+        return None, None
+    checked = check_scope(scope)
+    world = runtime.world()
+    if world is not None and not read_settings().skip:
+        check_divides(checked, world.size)
+    return checked, None
+
+
+def calling_line() -> str:
+    """The nearest line outside this package, as 'model.py:42'."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("syncbn_adapters._torch"):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -1,0 +1,186 @@
+"""The layer."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from syncbn_core.arguments import check_flags
+from syncbn_core.collective import Runtime
+from syncbn_core.scope import Scope
+
+from ..call.absent import sync_batch_norm_in_circumstances
+from ..call.replay import this_thread
+from ..call.route import sync_batch_norm
+from ..call.state import LayerState, calling_line, describe_group, saved_group
+from ..common.activation import Activation, check_activation
+from ..common.checks import refuse_momentum
+from ..common.inputs import Running
+from .fx import record_call
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+# Other libraries find norm layers by torch's four classes. Of those, DDP refuses nn.SyncBatchNorm in a CPU module.
+class SyncBatchNorm(nn.BatchNorm2d):
+    """Batch norm over the joined batch of a group of ranks, for input of shape (N, C, ...).
+
+        y = activation((x - mean) / sqrt(var + eps) * weight + bias + residual)
+
+    The arguments of `torch.nn.SyncBatchNorm` mean the same here, and the `state_dict` is that of `nn.BatchNorm2d`.
+
+    Args:
+        process_group: the runtime's own handle of a group, instead of `scope`.
+        bias: false for a weight without a bias.
+        scope: "node", "global", or a number of consecutive ranks (0 for all). Without it, SYNCBN_SCOPE or
+            BYTEPS_SYNC_BN_GLOBAL decides. Without those it is all ranks, but under BytePS the node.
+        activation: "relu", "relu6", "leaky_relu", "silu", "hardswish" or "gelu", or torch's module for one of them, to
+            apply in the same pass. Backward then keeps nothing for it.
+        name: what the ranks compare to tell layers apart, and what errors call this one. `convert` fills it in.
+    """
+
+    _runtime: ClassVar[Runtime]
+    _syncbn: LayerState  # all of our state, under one name that a converted subclass will not be using
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        scope: Scope | None = None,
+        activation: str | nn.Module | None = None,
+        name: str | None = None,
+    ) -> None:
+        _check_arguments(num_features, eps, momentum, name)
+        check_flags(affine=affine, track_running_stats=track_running_stats, bias=bias)
+        own = check_activation(activation)
+        scope, given = describe_group(self._runtime, scope, process_group)
+        super().__init__(int(num_features), eps, momentum, affine, track_running_stats, device=device, dtype=dtype)
+        if not bias:  # older torch has no such argument
+            self.register_parameter("bias", None)
+        self._syncbn = LayerState(
+            self._runtime, scope=scope, given=given, name=name, origin=calling_line(), activation=own
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        mask: Tensor | None = None,
+        residual: Tensor | None = None,
+        _activation: Activation | None = None,  # the one after it, where `fuse` has joined them
+    ) -> Tensor:
+        """`mask` has the input's shape without the channel axis, and is True where a value counts."""
+        if isinstance(input, Proxy):
+            return cast(Tensor, record_call(self, (input,), {"mask": mask, "residual": residual}))
+        self._check_input_dim(input)
+        state, training = self._syncbn, self.training
+        running = None
+        if self.track_running_stats or not training:
+            mean, var = self.running_mean, self.running_var
+            if mean is not None and var is not None:
+                running = Running(mean, var, self.num_batches_tracked, self.momentum)
+        activation = state.activation if _activation is None else _activation
+        run = sync_batch_norm
+        if state.circumstances.may_matter or this_thread.absences:
+            run = sync_batch_norm_in_circumstances
+        return run(state, input, self.weight, self.bias, running, training, self.eps, mask, residual, activation)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Any rank from two up will do, unless a converted class says otherwise."""
+
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:
+            self._syncbn.forwards.history.switch(mode)
+        return super().train(mode)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        if self.affine:  # older torch takes the bias for granted
+            nn.init.ones_(self.weight)
+            if self.bias is not None:
+                nn.init.zeros_(self.bias)
+
+    @property
+    def process_group(self) -> Any:
+        """The runtime's handle of the group that this layer was given; None if it has a scope."""
+        if "process_group" in vars(self):  # a converted subclass's own attribute
+            return vars(self)["process_group"]
+        given = self._syncbn.request.given
+        return None if given is None else self._runtime.process_group_of(given)
+
+    @process_group.setter
+    def process_group(self, process_group: Any) -> None:
+        # As in torch's layer, None means all ranks.
+        chosen = describe_group(self._runtime, "global" if process_group is None else None, process_group)
+        self._syncbn = LayerState.restored(self._runtime, {**self._syncbn.saved(), **saved_group(*chosen)})
+
+    def extra_repr(self) -> str:
+        state = self._syncbn
+        scope, given = state.request[:2]
+        ours = {"scope": scope, "ranks": given and given.ranks, "name": state.name}
+        ours["activation"] = state.activation and str(state.activation)
+        return ", ".join([super().extra_repr(), *(f"{key}={value!r}" for key, value in ours.items() if value)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = with_state_saved(self.__dict__)
+        state.pop("_compiled_call_impl", None)  # as nn.Module does
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        restore_state(self)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(f"{self._syncbn.identity} cannot be scripted while it synchronises; call revert(model) first")
+
+    def _replicate_for_data_parallel(self) -> Any:
+        if self.training:
+            warnings.warn(
+                "nn.DataParallel's replicas are not ranks, so syncbn does not synchronise them. "
+                "Use DistributedDataParallel, with one process for each device.",
+                stacklevel=2,
+            )
+        return super()._replicate_for_data_parallel()
+
+
+def with_state_saved(attributes: dict[str, Any]) -> dict[str, Any]:
+    state = attributes["_syncbn"]
+    return {**attributes, "_syncbn": state.saved() if isinstance(state, LayerState) else state}
+
+
+def restore_state(layer: SyncBatchNorm) -> None:
+    saved = vars(layer)["_syncbn"]
+    if not isinstance(saved, LayerState):
+        layer._syncbn = LayerState.restored(layer._runtime, saved)
+
+
+def _check_arguments(num_features: object, eps: object, momentum: object, name: object) -> None:
+    if isinstance(num_features, bool) or not isinstance(num_features, numbers.Integral):
+        raise TypeError(f"num_features={num_features!r} is not an integer; pass the number of channels")
+    if num_features < 1:
+        raise ValueError(f"num_features={num_features} is not positive; pass the number of channels")
+    if not isinstance(eps, numbers.Real) or not (momentum is None or isinstance(momentum, numbers.Real)):
+        raise TypeError(f"eps={eps!r} and momentum={momentum!r} must be numbers; momentum may also be None")
+    if not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps={eps} is negative or not finite; pass a small positive number such as 1e-5")
+    if momentum is not None and not 0 <= float(momentum) <= 1:
+        refuse_momentum("the layer", momentum)
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name={name!r} is a {type(name).__name__}; pass a string")

@@ -1,0 +1,129 @@
+"""The header check and the clock for CUDA collectives, neither of which may stall the host.
+
+After each collective the device copies the headers to pinned memory, where the host sees them arrive by plain reads.
+That needs no CUDA call, so a background thread can keep watch while the main one is stuck behind a hung collective.
+"""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import weakref
+from collections import deque
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from syncbn_core import SyncError
+from syncbn_core.arrays import Array
+from syncbn_core.collective import Wait, log
+from syncbn_core.message import HEADER_WORDS
+from syncbn_core.summed import checksum_of
+
+from ...._sync.envelope import Envelope
+from ...._sync.group import Group
+
+_NOT_YET = -123456.789  # no header word, and too odd to be anyone else's data
+_SLOTS_AT_ONCE = 32
+_LOOK_EVERY = 0.25  # seconds
+
+_exiting = threading.Event()
+
+
+def _dismiss(watcher: threading.Thread) -> None:
+    """A daemon thread that frees a tensor while Python shuts down aborts the process."""
+    _exiting.set()
+    watcher.join()
+
+
+class _Slot(NamedTuple):
+    pinned: Tensor
+    headers: Array  # the same memory
+    summed: bool  # then it has one row, for the checksum
+
+
+class LateCheck:
+    _all: ClassVar[weakref.WeakKeyDictionary[Group, LateCheck]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, group: Group) -> LateCheck:
+        check = cls._all.get(group)
+        if check is None:
+            check = cls._all[group] = cls(group)
+            watcher = threading.Thread(target=check._keep_watch, name="syncbn-late-check", daemon=True)
+            watcher.start()
+            atexit.register(_dismiss, watcher)
+        return check
+
+    def __init__(self, group: Group) -> None:
+        self._group = weakref.ref(group)
+        self._lock = threading.Lock()
+        self._free: dict[bool, list[_Slot]] = {False: [], True: []}  # by `summed`
+        self._pending: deque[tuple[_Slot, Envelope, Wait]] = deque()
+        # Kept for good: the device may write to a slot long after a failed call gave up on it.
+        self._blocks: list[Tensor] = []
+
+    def exchange(self, envelope: Envelope, message: Tensor, room: Tensor | None, summed: bool) -> tuple[Tensor, Tensor]:
+        """The rows, and the pinned memory to which the caller must have the device copy their headers."""
+        group = self._group()
+        assert group is not None
+        with self._lock:
+            self._look(group)
+            slot = self._take_slot(1 if summed else len(group.ranks), summed)
+            self._pending.append((slot, envelope, group.wait(envelope)))
+        try:
+            return group.exchange_on_device(envelope, message, room, summed), slot.pinned
+        except BaseException:
+            with self._lock:
+                self._pending.clear()
+            raise
+
+    def _take_slot(self, rows: int, summed: bool) -> _Slot:
+        free = self._free[summed]
+        if not free:
+            with torch.inference_mode(False):
+                block = torch.empty(_SLOTS_AT_ONCE, rows, HEADER_WORDS, dtype=torch.float64, device="cpu").pin_memory()
+                self._blocks.append(block)
+                free += [_Slot(pinned, pinned.numpy(), summed) for pinned in block]
+        slot = free.pop()
+        slot.headers.fill(_NOT_YET)
+        return slot
+
+    def _look(self, group: Group) -> None:
+        """Check the headers that have arrived, and the clock of the first that have not."""
+        try:
+            while self._pending:
+                slot, envelope, wait = self._pending[0]
+                seen = slot.headers.tobytes()
+                expected = (
+                    (len(group.ranks) * checksum_of(envelope.prefix)).tobytes() if slot.summed else envelope.agreed
+                )
+                if seen != expected:
+                    headers = np.frombuffer(seen).reshape(slot.headers.shape)
+                    if _NOT_YET in headers:
+                        wait.check()
+                        return
+                    if slot.summed:
+                        group.check_summed_headers(envelope, headers[0])
+                    else:
+                        group.check_headers(headers)
+                self._pending.popleft()
+                self._free[slot.summed].append(slot)
+        except SyncError as error:
+            self._pending.clear()
+            if group.fault is None:
+                group.fault = f"{error} (Found after the call, as the host does not wait for the device.)"
+                log.error("syncbn: %s", group.fault)  # there may be no later call to raise it
+
+    def _keep_watch(self) -> None:
+        last_look = False
+        while not last_look:
+            last_look = _exiting.wait(_LOOK_EVERY)
+            group = self._group()
+            if group is None:
+                return
+            with self._lock:
+                self._look(group)
+            del group

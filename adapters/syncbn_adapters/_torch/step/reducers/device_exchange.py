@@ -1,0 +1,42 @@
+"""Sending a message that lies on an accelerator."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from syncbn_core.summed import checksum_of
+
+from ...._sync.envelope import Envelope
+from ...._sync.group import Group
+from ..cuda.late_check import LateCheck
+
+
+def header_on_device(envelope: Envelope, device: torch.device, dtype: torch.dtype, summed: bool = False) -> Tensor:
+    """Or, in a message that is to be `summed`, the checksum that takes its place."""
+    words: Tensor | None = envelope.on_device.get((device, dtype, summed))
+    if words is None:
+        words = torch.from_numpy(checksum_of(envelope.prefix) if summed else envelope.words).to(dtype)
+        if device.type != "cuda":
+            words = words.to(device)
+        elif torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{envelope.header} first ran inside a CUDA graph capture; run one step before capturing"
+            )
+        else:
+            words = words.pin_memory().to(device, non_blocking=True)
+        envelope.on_device[device, dtype, summed] = words
+    return words
+
+
+def start_exchange(
+    group: Group, envelope: Envelope, message: Tensor, room: Tensor | None, in_float64: bool, summed: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """The rows, or their total. If that is to be checked late, also the pinned memory that waits for its headers."""
+    if not summed and not group.carries(envelope, message):
+        gathered = group.exchange(envelope, message.cpu().numpy().astype(np.float64), in_float64)
+        return torch.from_numpy(gathered).to(message.dtype).to(message.device), None
+    if not message.is_cuda or torch.cuda.is_current_stream_capturing():
+        return group.exchange_on_device(envelope, message, room, summed), None
+    return LateCheck.of(group).exchange(envelope, message, room, summed)

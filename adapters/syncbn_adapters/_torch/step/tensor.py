@@ -1,0 +1,76 @@
+"""A step from a set of passes and a reducer, on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import final
+
+from torch import Tensor
+
+from ..._sync.envelope import Envelope
+from ..._sync.group import Group
+from ..common.activation import Activation, activate, pull_back
+from ..common.inputs import Activated, Gradients, Running, Statistics
+from ..common.layout import laid_out_like
+from .base import Step
+from .passes.base import Passes
+from .reducers.base import Reducer
+
+
+@final
+class TensorStep(Step):
+    def __init__(self, passes: Passes, reducer: Reducer) -> None:
+        self.kernel_set = passes.kernel_set
+        self._passes = passes
+        self._reducer = reducer
+
+    def statistics(
+        self,
+        group: Group,
+        envelope: Envelope,
+        x: Tensor,
+        mask: Tensor | None,
+        weight: Tensor | None,
+        running: Running | None,
+        eps: float,
+    ) -> Tensor:
+        return self._reducer.reduce_moments(group, envelope, self._passes, x, mask, weight, running, eps)
+
+    def normalize(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        statistics: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        activation: Activation | None,
+    ) -> Tensor:
+        fields = Statistics(*statistics.unbind())
+        z = self._passes.normalize(x, mask, fields.mean, fields.scale, bias)
+        if residual is not None:
+            z.add_(residual)
+        return z if activation is None else laid_out_like(x, activate(z, *activation))
+
+    def backward(
+        self,
+        group: Group,
+        envelope: Envelope | None,
+        dy: Tensor,
+        x: Tensor,
+        mask: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        activated: Activated | None,
+        statistics: Tensor,
+        needs: Sequence[bool],
+    ) -> Gradients:
+        _, needs_weight, needs_bias, needs_residual = needs[:4]
+        if activated is not None:
+            dy = pull_back(dy, self.activations_input(x, mask, statistics, activated), *activated.activation)
+        fields = Statistics(*statistics.unbind())
+        sums, dy = self._passes.gradient_sums(dy, x, mask, fields.mean)
+        factors, dweight, dbias = self._reducer.reduce_gradients(
+            group, envelope, sums, fields, weight if needs_weight else None, bias if needs_bias else None
+        )
+        dx = None if factors is None else self._passes.input_gradient(dy, x, mask, fields.mean, factors)
+        return dx, dweight, dbias, dy if needs_residual else None

@@ -1,0 +1,1 @@
+"""The public functions beside the layer and its conversion."""

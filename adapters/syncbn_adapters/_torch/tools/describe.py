@@ -1,0 +1,125 @@
+"""What a model's batch norm layers are doing, as far as this rank knows without asking the others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from syncbn_core.errors import list_ranks
+from syncbn_core.scope import Ranks, resolve_scope
+
+from ..._sync.group import Group, name_transport
+from ..call.state import LayerState
+from ..common.activation import Activation
+from ..convert.classes import others_layer
+from ..convert.fuse import fused_activations
+from ..convert.model import check_model, find_obstacle, is_frozen
+from ..layer.module import SyncBatchNorm
+from .table import as_table
+
+
+class LayerDescription(NamedTuple):
+    name: str
+    synchronised: bool
+    reason: str | None  # why not
+    # These three are None until they are known, which may take a training step.
+    ranks: Ranks | None = None
+    transport: str | None = None
+    kernels: str | None = None
+    activation: str | None = None  # its own, or the one that `fuse` has joined it with
+    recompute: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Description:
+    layers: tuple[LayerDescription, ...]
+
+    def __repr__(self) -> str:
+        rows = [["layer", "ranks", "transport", "kernels", "activation", "recompute", "synchronised"]]
+        for layer in self.layers:
+            ranks = list_ranks(layer.ranks).partition(" ")[2] if layer.ranks else None
+            cells = (ranks, layer.transport, layer.kernels, layer.activation, "yes" if layer.recompute else None)
+            verdict = "yes" if layer.synchronised else f"no: {layer.reason}"
+            rows.append([layer.name or "(the model)", *(cell or "-" for cell in cells), verdict])
+        return as_table(rows)
+
+
+def describe(model: nn.Module) -> Description:
+    """Each batch norm layer of `model`: whether it synchronises and with whom, or why not, and what it has fused.
+
+    It sends nothing, so one rank may call it alone. The result prints as a table, and has the rows in `.layers`.
+    """
+    check_model(model, "describe")
+    fused = fused_activations(model)
+    layers = []
+    for name, module in model.named_modules():
+        if isinstance(module, SyncBatchNorm):
+            layers.append(_describe_ours(name, module, module._syncbn.activation or fused.get(module)))
+        elif (reason := _why_not_ours(module)) is not None:
+            layers.append(LayerDescription(name, False, reason))
+    return Description(tuple(layers))
+
+
+def _why_not_ours(module: nn.Module) -> str | None:
+    """None if it is no batch norm."""
+    if is_frozen(module):
+        return "it is frozen" if hasattr(module, "running_mean") else None
+    if others_layer(type(module)) is not None:
+        return (
+            "not by syncbn, as it is torch's or Horovod's own layer. If their converter made it from one of ours, any "
+            "activation= has been dropped"
+        )
+    remedy = "it has not been converted, or was excluded" if isinstance(module, _BatchNorm) else None
+    return find_obstacle(SyncBatchNorm, module) or remedy
+
+
+def _describe_ours(name: str, layer: SyncBatchNorm, activation: Activation | None) -> LayerDescription:
+    state = layer._syncbn
+    world = state.runtime.world()
+    group: Group | None = None if world is None else world.directory.by_request.get(state.request)
+    ranks = _foreseen_ranks(state) if group is None else group.ranks
+    plans = state.plans()
+    transport = None if group is None else group.transport
+    if group is not None and group.has_carried and not all(plan.on_host for plan in plans):
+        transport = name_transport(state.runtime.name, group.has_summed)
+    reason = _why_alone(layer, ranks)
+    return LayerDescription(
+        name,
+        reason is None,
+        reason,
+        ranks,
+        transport,
+        ", ".join(dict.fromkeys(plan.step.kernel_set for plan in plans)) or None,
+        activation and str(activation),
+        state.recomputer is not None,
+    )
+
+
+def _foreseen_ranks(state: LayerState) -> Ranks | None:
+    """Before the set-up, which alone can tell who shares a node."""
+    world, (scope, given, settings, _) = state.runtime.world(), state.request
+    if world is None:
+        return None
+    wanted = scope if given is None else "global"
+    in_force = 1 if world.size == 1 else resolve_scope(wanted, settings, state.runtime.default_scope)
+    if isinstance(in_force, int):
+        first = world.rank - world.rank % in_force
+        return None if world.size % in_force else tuple(range(first, first + in_force))
+    return None if in_force != "global" else tuple(range(world.size)) if given is None else given.ranks
+
+
+def _why_alone(layer: SyncBatchNorm, ranks: Ranks | None) -> str | None:
+    state = layer._syncbn
+    world = state.runtime.world()
+    if state.request.settings.skip:
+        return "BYTEPS_SKIP_SYNC_BN is set"
+    if world is None:
+        return f"{state.runtime.name} is not running; call {state.runtime.init_call}"
+    if state.is_bypassed:
+        return "its forward does not pass its own running statistics to F.batch_norm"
+    if ranks is not None and len(ranks) == 1 and not world.spans_job:
+        return "its group has no other rank"
+    return None if layer.training else "it is in eval mode"
