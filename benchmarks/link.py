@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from syncbn_adapters._sync import group
+from syncbn_adapters._sync import transport as _transport
 
 from .launch import on_ranks, variables
 from .runtimes import as_rank, launch, layer_over
@@ -83,7 +83,7 @@ def threshold(adapter: Any, gather: Gather) -> Iterator[Row]:
         data, runs = Activations([(2, width)]), {}
         # A time limit of its own gives each contender a set-up of its own.
         for name, above, seconds in (("allgather", sys.maxsize, "1001"), ("allreduce", 1, "1002")):
-            with variables(SYNCBN_TIMEOUT=seconds), mock.patch.object(group, "ALLREDUCE_ABOVE", above):
+            with variables(SYNCBN_TIMEOUT=seconds), mock.patch.object(_transport, "ALLREDUCE_ABOVE", above):
                 runs[name] = stack(data, functools.partial(adapter.SyncBatchNorm, scope="global"))
                 runs[name]()
         yield _race(f"{width} channels", runs, gather)

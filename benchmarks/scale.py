@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-from syncbn_adapters._sync.group import is_large
+from syncbn_adapters._sync.transport import is_large
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core.message import message_length
 

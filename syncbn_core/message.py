@@ -13,7 +13,7 @@ from __future__ import annotations
 import enum
 import hashlib
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Direction(enum.IntEnum):
     ALLGATHER = 7
 
 
-# Of these only the group's moments or sums are wanted, and no rank's own, so they may be pooled on their way.
+# Of these only the group's moments or sums are wanted, and no rank's own, so they may be merged on their way.
 WITH_MOMENTS = frozenset({Direction.FORWARD, Direction.RECOMPUTED_FORWARD})
 MERGEABLE = WITH_MOMENTS | {Direction.BACKWARD, Direction.BACKWARD_WITH_CREATE_GRAPH, Direction.SECOND_BACKWARD}
 
@@ -58,12 +58,13 @@ MERGEABLE = WITH_MOMENTS | {Direction.BACKWARD, Direction.BACKWARD_WITH_CREATE_G
 class Identity:
     """One layer, as its peers know it: by `name`, or failing that by `origin`, the line that built it."""
 
-    __slots__ = ("__weakref__", "calls", "name", "origin")
+    __slots__ = ("__weakref__", "calls", "envelopes", "name", "origin")
 
     def __init__(self, name: str | None, origin: str = "") -> None:
         self.name = name
         self.origin = origin
         self.calls = 0  # how often it has been called to synchronise, where a framework counts
+        self.envelopes: dict[object, Any] = {}  # the headers that its groups have prepared for it
 
     def __str__(self) -> str:
         return _describe_layer(self.name is not None, self.origin if self.name is None else self.name)

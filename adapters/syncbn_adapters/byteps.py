@@ -1,41 +1,15 @@
 """Synchronised batch norm over released BytePS, with an allgather built on `push_pull`."""
 
-from ._runtimes.byteps import BytePS
-from ._torch.api import AdapterLayer, Api
-from ._torch.call.modes import unsynced
-from ._torch.convert.fuse import fuse
-from ._torch.convert.model import revert
-from ._torch.layer import module as layer
-from ._torch.tools.describe import describe
-from ._torch.tools.masked import masked
-from ._torch.tools.uneven import absent
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "SyncBatchNorm",
-    "absent",
-    "allgather",
-    "convert",
-    "describe",
-    "fuse",
-    "masked",
-    "merge_running_stats",
-    "recalibrate",
-    "revert",
-    "timings",
-    "unsynced",
-    "until_all_done",
-]
+from ._runtimes.byteps import BytePS
+from ._torch.api import AdapterLayer, names_for
 
 
 class SyncBatchNorm(AdapterLayer):
-    __doc__ = layer.SyncBatchNorm.__doc__
     _runtime = BytePS()
 
 
-_api = Api(SyncBatchNorm)
-allgather = _api.allgather
-convert = _api.convert
-merge_running_stats = _api.merge_running_stats
-recalibrate = _api.recalibrate
-timings = _api.timings
-until_all_done = _api.until_all_done
+globals().update(names_for(SyncBatchNorm))
+if TYPE_CHECKING:
+    from ._torch.api import *  # type: ignore[assignment]  # noqa: F403

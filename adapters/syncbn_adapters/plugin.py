@@ -13,13 +13,6 @@ from urllib.parse import quote, unquote
 
 from ._runtimes.plugin import Job, Plugin
 from ._torch.api import AdapterLayer, Api
-from ._torch.call.modes import unsynced
-from ._torch.convert.fuse import fuse
-from ._torch.convert.model import revert
-from ._torch.layer import module as layer
-from ._torch.tools.describe import describe
-from ._torch.tools.masked import masked
-from ._torch.tools.uneven import absent
 
 __all__ = ["Job", "adapter"]
 
@@ -33,19 +26,11 @@ class _Adapter(Api):
         self._plugin = Plugin(name, current_job)
 
         class SyncBatchNorm(AdapterLayer):
-            __doc__ = layer.SyncBatchNorm.__doc__
             # Pickles hold this name, which `__getattr__` below resolves. They would split it at a dot.
             __qualname__ = f"SyncBatchNorm[{quote(name, safe='').replace('.', '%2E')}]"
             _runtime = self._plugin
 
         super().__init__(SyncBatchNorm)
-        self.SyncBatchNorm: type[layer.SyncBatchNorm] = SyncBatchNorm
-        self.absent = absent
-        self.describe = describe
-        self.fuse = fuse
-        self.masked = masked
-        self.revert = revert
-        self.unsynced = unsynced
 
 
 _adapters: dict[str, _Adapter] = {}
@@ -75,7 +60,7 @@ def adapter(name: str, current_job: Callable[[], Job | None]) -> _Adapter:
     return _adapters[name]
 
 
-def __getattr__(attribute: str) -> type[layer.SyncBatchNorm]:
+def __getattr__(attribute: str) -> type[AdapterLayer]:
     """A plugin's layer class, by the name that it has in a pickle."""
     match = re.fullmatch(r"SyncBatchNorm\[(.+)\]", attribute)
     if match is None:

@@ -55,5 +55,5 @@ def test_no_rank_is_named_for_a_wait_that_is_small_beside_the_work(job):
     with job.api.timings() as timed:
         time.sleep(0.01 * job.rank)
         model(x).sum().backward()
-        timed._recorder.start -= 100  # as if the rest of the block had taken so long
+        timed._stopwatch.start -= 100  # as if the rest of the block had taken so long
     assert timed.slowest_rank() is None

@@ -76,7 +76,8 @@ def assert_no_circle(graph):
 def between_folders(files):
     folders = collections.defaultdict(set)
     for path, imported in files.items():
-        folders[path.parent] |= {other.parent for other in imported} - {path.parent}
+        if path.name != "__main__.py":  # which nothing imports
+            folders[path.parent] |= {other.parent for other in imported} - {path.parent}
     return folders
 
 
@@ -85,17 +86,6 @@ def test_imports_run_one_way_between_files(root):
     assert_no_circle(import_graph(root))
 
 
-def test_imports_run_one_way_between_folders_side_by_side():
-    folders = between_folders(import_graph("adapters/syncbn_adapters"))
-    assert_no_circle(
-        {
-            own: {other for other in others if own not in other.parents and other not in own.parents}
-            for own, others in folders.items()
-        }
-    )
-
-
-@pytest.mark.xfail(raises=graphlib.CycleError, strict=True, reason="_torch and its subfolders import each other")
 def test_imports_run_one_way_between_all_folders():
     assert_no_circle(between_folders(import_graph("adapters/syncbn_adapters")))
 

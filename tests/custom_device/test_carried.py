@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from syncbn_adapters._cli import check
-from syncbn_adapters._sync import group as _group
+from syncbn_adapters._sync import transport as _transport
 from syncbn_core import SyncError
 from tests.contract.test_faults import assert_fault, batch
 from tests.custom_device.toy_device import host_reads
@@ -95,7 +95,7 @@ def test_debug_names_the_layers(job):
 
 def test_a_large_group_without_float64_keeps_the_allgather_and_its_check(job):
     layer = randomise(job.layer(process_group=dist.new_group(backend="withallreduce")))
-    with mock.patch.object(_group, "ALLREDUCE_ABOVE", 1):
+    with mock.patch.object(_transport, "ALLREDUCE_ABOVE", 1):
         check_step(job, layer, unequal_batches(job))
         assert job.api.describe(layer).layers[0].transport == "torch_distributed"
         inputs = [batch(job), batch(job)]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from syncbn_adapters._sync import group as _group
+from syncbn_adapters._sync import transport as _transport
 from tests.contract.test_exactness import channels_last, check_the_weight_gradient
 from tests.rig.oracle import (
     ACTIVATIONS,
@@ -65,7 +65,7 @@ def test_the_users_own_process_group(job):
 
 def test_a_large_group_with_or_without_an_allreduce(job):
     job.forget_groups()
-    with mock.patch.object(_group, "ALLREDUCE_ABOVE", 1):
+    with mock.patch.object(_transport, "ALLREDUCE_ABOVE", 1):
         check_step(job, randomise(job.layer()), unequal_batches(job))
 
 

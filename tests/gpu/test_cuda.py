@@ -102,7 +102,7 @@ def test_backward_passes_of_different_layers_in_a_sum_give_nan_then_an_error(job
     x = make_batch(job.rank, (2, 3)).x.cuda().requires_grad_()
     world = layers[0]._runtime.world()
     with (
-        mock.patch.object(world, "side channel", world.side_channel if has_store else None),
+        mock.patch.object(world, "side_channel", world.side_channel if has_store else None),
         logged() as messages,
     ):
         y = [layer(x) for layer in layers][job.rank]
@@ -203,4 +203,4 @@ def test_host_vectors_cross_a_backend_that_takes_only_cuda_tensors(job):
         group = make_layer(3)._syncbn.group(torch.device("cuda", 0))
         for values in (torch.randn(5).double().numpy(), torch.arange(7, dtype=torch.uint8).numpy()):
             wait = group.wait(group.single_envelope("test", Direction.ALLGATHER, 0))
-            assert group.collective.allgather(values, wait).tolist() == [values.tolist()]
+            assert group.transport.allgather(values, wait).tolist() == [values.tolist()]

@@ -35,7 +35,7 @@ def test_any_shape_and_strides(data, dtype, relu, residual):
 
     def call(x, residual=None):
         y = layer(x, residual=None if residual is None else for_residual(residual))
-        assert y.grad_fn.call.step.kernel_set == "native"
+        assert y.grad_fn.record.step.kernel_set == "native"
         y.register_hook(for_gradient)
         return y
 

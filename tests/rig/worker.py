@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 from syncbn_adapters._native import extension
-from syncbn_adapters._sync import group as _group
+from syncbn_adapters._sync import transport as _transport
 from syncbn_adapters._sync.group import Group
 from syncbn_core.collective import Directory
 from tests.rig.cluster import TEST_LIMIT
@@ -101,7 +101,7 @@ def main(driver_name, layout, folder):
     driver = importlib.import_module(driver_name)
     torch.set_num_threads(1)
     if "summed" in layout:
-        _group.ALLREDUCE_ABOVE = 1
+        _transport.ALLREDUCE_ABOVE = 1
     rank = driver.start(Path(folder))
     channel = socket.socket(socket.AF_UNIX)
     channel.connect(os.path.join(folder, "socket"))

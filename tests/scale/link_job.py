@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from benchmarks.launch import on_ranks
 from benchmarks.link import bytes_of
-from syncbn_adapters._sync import group
+from syncbn_adapters._sync import transport as _transport
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core import SyncError
 from tests.rig.oracle import AT_LARGE_MEAN, assert_unchanged, check_step, make_batch, randomise, snapshot
@@ -44,6 +44,8 @@ def measure(ranks_per_node, barrier):
 
 if __name__ == "__main__":
     nodes, ranks_per_node = map(int, sys.argv[1:])
-    group.ALLREDUCE_ABOVE = group.ALLREDUCE_ABOVE if nodes > 16 else 8  # so that a quick job can count as large
+    _transport.ALLREDUCE_ABOVE = (
+        _transport.ALLREDUCE_ABOVE if nodes > 16 else 8
+    )  # so that a quick job can count as large
     ranks = nodes * ranks_per_node
     print(json.dumps(on_ranks(functools.partial(measure, ranks_per_node, multiprocessing.Barrier(ranks)), ranks)[0]))

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from syncbn_adapters._runtimes.mesh_channel import MeshChannel
 from syncbn_adapters._runtimes.torch_channel import Channel
-from syncbn_adapters._sync import group as _group
+from syncbn_adapters._sync import transport as _transport
 from syncbn_adapters._sync.transports import choose, segment
 from syncbn_core import SyncError, message
 from syncbn_core.collective import Wait
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.layout("2+2")
 
 
 def transport_of(layer):
-    return layer._syncbn.group(torch.device("cpu")).transport
+    return layer._syncbn.group(torch.device("cpu")).transport.name
 
 
 def runtime_gathers():
@@ -153,7 +153,7 @@ def test_a_large_group_takes_an_allreduce_each_way_if_there_is_one(job, has_allr
     layer = randomise(job.layer(process_group=dist.new_group()))
     refusal = None if has_allreduce else RuntimeError("Backend does not support allreduce")
     with (
-        mock.patch.object(_group, "ALLREDUCE_ABOVE", 3),
+        mock.patch.object(_transport, "ALLREDUCE_ABOVE", 3),
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce, side_effect=refusal) as all_reduce,
     ):
         check_step(job, layer, unequal_batches(job))

@@ -48,7 +48,7 @@ def test_a_group_of_one(monkeypatch, kernel_set):
     monkeypatch.setenv("SYNCBN_KERNELS", kernel_set)
     layer, batch = randomise(SyncBatchNorm(3, scope=4)), make_batch(0, (4, 3, 5))
     y, _ = check_step(ALONE, layer, [batch])
-    assert y.grad_fn.call.step.kernel_set == kernel_set
+    assert y.grad_fn.record.step.kernel_set == kernel_set
     stock = nn.BatchNorm1d(3)
     stock.load_state_dict(layer.state_dict())
     assert_close(layer.eval()(batch.x), stock.eval()(batch.x), 2e-5)
@@ -96,7 +96,7 @@ def test_without_the_extension_it_says_what_it_lacks(monkeypatch):
     choose._say_what_is_missing.cache_clear()
     with pytest.warns(UserWarning, match="slower CPU kernels"):
         y, _ = check_step(ALONE, SyncBatchNorm(3), [make_batch(0, (4, 3))])
-    assert y.grad_fn.call.step.kernel_set == "aten"
+    assert y.grad_fn.record.step.kernel_set == "aten"
     monkeypatch.setenv("SYNCBN_KERNELS", "native")
     with pytest.raises(ValueError, match="SYNCBN_KERNELS=native cannot be met"):
         SyncBatchNorm(3)

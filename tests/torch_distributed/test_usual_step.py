@@ -11,7 +11,7 @@ import torch
 
 from syncbn_adapters._native import extension
 from syncbn_adapters._sync.group import Group
-from syncbn_adapters._torch.step.choose import Plan
+from syncbn_adapters._torch.call.state import Plan
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core import SyncError
 from tests.rig.oracle import assert_close, assert_unchanged, check_step, randomise, snapshot, unequal_batches
@@ -25,8 +25,10 @@ def set_up(job, width=3):
     return layer
 
 
-def test_it_is_few_python_calls_and_one_native_call_each_way(job):
+def test_it_is_one_native_call_each_way_which_gathers_by_itself(job):
     layer, x = set_up(job), unequal_batches(job, (3, 2))[job.rank].x.requires_grad_()
+    with job.api.masked(layer, x[:, 0] > -9):  # which leaves no trace
+        layer(x)
 
     def calls_of_one_step():
         ours, native = [], []
@@ -34,18 +36,19 @@ def test_it_is_few_python_calls_and_one_native_call_each_way(job):
         def note(frame, event, function):
             if event == "call" and frame.f_globals.get("__name__", "").startswith("syncbn_"):
                 ours.append(frame.f_code.co_name)
-            elif event == "c_call" and function.__self__ is extension:
+            elif event == "c_call" and function.__self__ is extension and function is not extension.signature:
                 native.append(function.__name__)
 
         job.share()
         sys.setprofile(note)
         layer(x).backward(x.detach())
         sys.setprofile(None)
-        return len(ours), ours, native
+        return ours, native
 
-    count, ours, native = min(calls_of_one_step() for _ in range(10))  # a step that waits long does take more
-    assert count <= 16, ours
+    ours, native = min((calls_of_one_step() for _ in range(10)), key=lambda calls: len(calls[0]))  # waits take more
     assert native == ["forward", "backward"]
+    assert "train_eagerly" in ours
+    assert not {"exchange", "check_inputs", "arrange", "open_blocks", "_in_blocks", "<genexpr>"} & set(ours)
 
 
 @pytest.mark.parametrize("late_in", ["forward", "backward"])

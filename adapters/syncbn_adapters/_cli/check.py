@@ -18,7 +18,6 @@ from syncbn_core.errors import list_ranks
 from syncbn_core.message import Direction, pack_bytes, unpack_bytes
 from syncbn_core.scope import Scope, resolve_scope, settle
 
-from .._sync.group import name_transport
 from .start import find_runtime, started
 
 _WIDTH = 16
@@ -55,11 +54,11 @@ def _examine(adapter: Any, device: torch.device, scope: Scope | None) -> tuple[i
     kernels = adapter.describe(layer).layers[0].kernels
     in_force = settle(resolve_scope(scope, group.settings, layer._runtime.default_scope), group.nodes)
     microseconds = _time_allgather(adapter, device, in_force)
-    transport, path = group.transport, None
+    transport, path = "none" if group.alone else group.transport.name, None
     if device.type != "cpu" and not group.alone:
         path = "through the host"
         if group.carries(group.single_envelope("check", Direction.ALLGATHER, 0), layer.weight):
-            transport, path = name_transport(layer._runtime.name, group.has_summed), "on the device"
+            transport, path = group.transport.name_on_device(layer._runtime.name), "on the device"
 
     os.environ.pop("BYTEPS_SKIP_SYNC_BN", None)  # the report is global, whatever the layers do
     notes = _share(adapter, device, [group.ranks[0], transport, path, kernels, error, microseconds])

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import threading
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from syncbn_core import GradientSums, Moments, SyncError, merge_moments, reduce_gradient_sums
 from syncbn_core.arrays import Array
-from syncbn_core.collective import UnequalSizes
 from syncbn_core.errors import Advice
-from syncbn_core.faults import find_fault
-from syncbn_core.message import Direction, Header, Identity, read_gradient_sums, read_moments, write_message
+from syncbn_core.message import Direction, Identity, read_gradient_sums, read_moments, write_message
 from syncbn_core.scope import Scope
 from syncbn_core.settings import Settings
 
 from .._sync.envelope import Envelope
 from .._sync.group import Group
 from .._sync.setup.groups import Request, find_group
+from .._sync.transports.runtime import OverRuntime
 from .mpi import RUNTIME, Channel
 
 _ADVICE = Advice(
     keep_order="Every rank of a group must call the same layers in the same order; wrap rank-specific calls in "
-    "autograd.predict_mode()."
+    "autograd.predict_mode().",
+    other_layers="Gluon numbers layers as they are built; if the ranks build different networks, give this one "
+    "a prefix=.",
 )
 _joining = threading.Lock()
 
@@ -86,8 +86,8 @@ class Step:
 
     @property
     def _channel(self) -> Channel:
-        assert isinstance(self._group.collective, Channel)
-        return self._group.collective
+        assert self._group.transport is not None and isinstance(self._group.transport.channel, Channel)
+        return self._group.transport.channel
 
     def merge(self, local: Moments) -> Moments:
         if self._group.alone:
@@ -106,21 +106,12 @@ class Step:
         return reduce_gradient_sums(read_gradient_sums(self._exchange(self._backward, 0.0, *local), len(local.dy)))
 
     def _exchange(self, envelope: Envelope, count: Array, first: Array, second: Array) -> Array:
-        group, channel = self._group, self._channel
-        allgather = partial(channel.allgather, topic=(self._ticket, envelope.header.direction))
+        channel, message = self._channel, write_message(envelope.words, [count], first, second)
         if channel.mailbox.fault is not None:
             raise SyncError(channel.mailbox.fault)
+        by_ticket = OverRuntime(RUNTIME.name, channel.about((self._ticket, envelope.header.direction)))
         try:
-            rows = group.send(allgather, envelope, write_message(envelope.words, [count], first, second))
-        except UnequalSizes as error:
-            headers = [Header.decode_bytes(head) for head in error.heads]
-        else:
-            if envelope.heads(rows) == envelope.agreed:
-                return rows
-            headers = [Header.decode(row) for row in rows]
-        fault = (
-            f"{find_fault(headers, group.ranks, _ADVICE)} Gluon numbers layers as they are built; "
-            "if the ranks build different networks, give this one a prefix=."
-        )
-        channel.mailbox.abandon(fault)
-        raise SyncError(fault)
+            return self._group.exchange(envelope, message, transport=by_ticket)
+        except SyncError as error:
+            channel.mailbox.abandon(str(error))
+            raise

@@ -7,6 +7,7 @@ message goes straight to the peers under a topic, and waits there until the call
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import sys
@@ -112,9 +113,16 @@ class Channel(Collective):
         self._number = number
         self._ranks = ranks
         self._rank = rank
+        self._topic = _SET_UP
 
-    def allgather(self, vector: Array, wait: Wait, topic: Topic = _SET_UP) -> Array:
-        payloads = self.mailbox.exchange((self._number, *topic), vector.tobytes(), self._ranks, self._rank, wait)
+    def about(self, topic: Topic) -> Channel:
+        """The same channel, whose messages pair by this topic and not by their order."""
+        twin = copy.copy(self)
+        twin._topic = topic
+        return twin
+
+    def allgather(self, vector: Array, wait: Wait) -> Array:
+        payloads = self.mailbox.exchange((self._number, *self._topic), vector.tobytes(), self._ranks, self._rank, wait)
         if any(len(payload) != vector.nbytes for payload in payloads):
             raise UnequalSizes([len(payload) for payload in payloads], payloads)
         return np.stack([np.frombuffer(payload, vector.dtype) for payload in payloads])

@@ -26,7 +26,7 @@ def forward(
     threads: int,
     x: _Tensor,
     mask: _Tensor | None,
-    statistics: _Tensor,
+    statistics: _Tensor | bytearray,
     peers: _Peers | None,
     weight: _Tensor | None,
     running: _Running | None,
@@ -37,7 +37,7 @@ def forward(
     """Write the group's float64 `statistics`, move the buffers and `normalize`. `mask` is boolean, [outer, inner]."""
 
 def normalize(
-    layout: _Layout, threads: int, x: _Tensor, mask: _Tensor | None, statistics: _Tensor, output: _Output, /
+    layout: _Layout, threads: int, x: _Tensor, mask: _Tensor | None, statistics: _Tensor | bytearray, output: _Output, /
 ) -> None:
     """y = activation(z), where z is (x - mean) * scale + bias, or zero under the mask, plus the residual."""
 
@@ -46,7 +46,7 @@ def backward(
     threads: int,
     x: _Tensor,
     mask: _Tensor | None,
-    statistics: _Tensor,
+    statistics: _Tensor | bytearray,
     peers: _Peers | None,
     output: _Output | None,
     dy: _Tensor,
@@ -64,6 +64,15 @@ def backward(
 
 def checksum(layout: _Layout, threads: int, y: _Tensor, /) -> int:
     """64 bits that change if the values or their order do, or the number of threads."""
+
+def use_dlpack(table: object, classes: tuple[type, type], is_neg: Callable[[Any], bool], /) -> None:
+    """From now on, read tensors of exactly these classes through their `__dlpack_c_exchange_api__`."""
+
+def signature(*tensors: object) -> bytes | None:
+    """All that a step depends on in these tensors, or Nones: shapes, strides, dtypes, devices and lazy values.
+
+    None if DLPack cannot show one of them.
+    """
 
 def instruction_set() -> str:
     """The one in use: "avx512", "avx2" or "baseline"."""

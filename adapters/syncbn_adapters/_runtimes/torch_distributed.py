@@ -28,6 +28,7 @@ from .shutdown import leave
 from .torch_channel import Channel
 from .torch_store import StoreChannel
 
+_IS_AVAILABLE = dist.is_available()
 _GRACE = 30  # seconds by which a backend's own time limit follows ours, which explains itself better
 _LONGEST_LIMIT = 2_000_000  # seconds; some backends count milliseconds in 32 bits
 _EXIT_PAUSE = 0.1  # seconds
@@ -39,16 +40,9 @@ def backend_limit(timeout: float) -> timedelta:
     return timedelta(seconds=min(timeout + _GRACE, _LONGEST_LIMIT))
 
 
-class _Members(dict[int, int]):
-    """Unlike a plain dict it can be watched."""
-
-
 def _when_destroyed(group: Any, action: Callable[[], None]) -> None:
-    """torch has no hook for that, and DDP may keep the group itself alive. But its entry in a table goes at once."""
-    table = process_groups().pg_group_ranks
-    if not isinstance(table[group], _Members):
-        table[group] = _Members(table[group])
-    weakref.finalize(table[group], action).atexit = False  # type: ignore[misc]
+    """torch has no hook for that, and DDP may keep the group itself alive. But torch lets go of its store at once."""
+    weakref.finalize(process_groups().pg_map[group][1], action).atexit = False  # type: ignore[misc]
 
 
 def _grid_of(given: UsersGroup) -> Array | None:
@@ -67,6 +61,7 @@ class _World(World):
     def __init__(self) -> None:
         super().__init__(dist.get_rank(), dist.get_world_size())
         self.has_ended = False
+        self.default_group: Callable[[], Any] = weakref.ref(dist.group.WORLD)
         self.users_groups: dict[UsersGroup, Any] = {}
         self._rendezvous, self._has_arrived = 0, False
         self._everyone: Channel | None = None
@@ -152,7 +147,7 @@ class _World(World):
 
     def _drop(self, channel: Collective) -> None:
         for group in groups_of(self):
-            if group.collective is channel:
+            if group.transport is not None and group.transport.channel is channel:
                 group.close()
 
     def find(self, given: UsersGroup) -> Any:
@@ -195,10 +190,11 @@ class TorchDistributed(Runtime):
             time.sleep(_EXIT_PAUSE)
 
     def world(self) -> _World | None:
-        default_group = dist.group.WORLD if dist.is_available() else None
-        if default_group is None:
-            return None
-        if self._world is None or self._world.has_ended:
+        default_group, world = dist.group.WORLD if _IS_AVAILABLE else None, self._world
+        if world is not None and (world.has_ended or world.default_group() is not default_group):
+            world.end()  # only now, if somebody has kept the old store
+            self._world = None
+        if self._world is None and default_group is not None:
             self._world = _World()
         return self._world
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from syncbn_core.arrays import Array
 from syncbn_core.message import Header
 
@@ -20,6 +22,7 @@ class Envelope:
         self.agreed = self.prefix * group_size  # the gathered headers when all is well
         self.on_device: dict[Hashable, Array] = {}  # a framework's copies of `words`, and of their checksum
 
-    def heads(self, rows: Array) -> bytes:
-        """What stands in this header's place in each gathered row, of float64 or of bytes."""
-        return bytes(rows[:, : len(self.prefix) // rows.itemsize].tobytes())
+    def differing_headers(self, rows: Array) -> Array | None:
+        """What stands in this header's place in each gathered row, of float64 or of bytes; None if all are this one."""
+        heads = rows[:, : len(self.prefix) // rows.itemsize].tobytes()
+        return None if heads == self.agreed else np.frombuffer(heads).reshape(len(rows), -1)

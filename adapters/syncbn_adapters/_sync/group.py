@@ -1,11 +1,11 @@
-"""A group of ranks at work: it sends a message by the best transport and checks what comes back."""
+"""A group of ranks at work: it gives each message its header, and checks the headers that come back."""
 
 from __future__ import annotations
 
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ import numpy as np
 
 from syncbn_core import SyncError
 from syncbn_core.arrays import Array
-from syncbn_core.collective import Collective, UnequalSizes, Wait
+from syncbn_core.collective import UnequalSizes, Wait
 from syncbn_core.errors import PLAIN_ADVICE, Advice, add_context, list_ranks
 from syncbn_core.faults import find_fault, find_label_mismatch
 from syncbn_core.message import CHECKED_WORDS, Direction, Header, Identity
@@ -24,28 +24,29 @@ from syncbn_core.summed import matches
 
 from .envelope import Envelope
 from .fault_reports import FaultReports
-from .transports.shared_memory import SharedMemory
-from .transports.two_level import Levels
+from .transport import Transport, is_large
 
 _Result = TypeVar("_Result")
-Watcher = Callable[[Array], AbstractContextManager[None]]
+WaitTimer = Callable[[Array], AbstractContextManager[None]]
 
-ALLREDUCE_ABOVE = 64  # senders, of which a node is one; from `benchmarks.scale threshold`
 _OLDEST_KEPT = 1024  # a forward whose graph is retained for good gets older with every step
-
-
-def is_large(senders: Sized) -> bool:
-    """It may not depend on the layer: ranks in different layers must meet in one kind of collective."""
-    return len(senders) > ALLREDUCE_ABOVE
-
-
-def name_transport(runtime_name: str, sums: bool) -> str:
-    return f"{runtime_name} (allreduce)" if sums else runtime_name
 
 
 @functools.lru_cache(maxsize=256)
 def _single_envelope(name: str, direction: Direction, width: int, group_size: int) -> Envelope:
     return Envelope(Header.of(Identity(name), direction, False, width, 0), group_size)
+
+
+class _Order:
+    """Layers are counted by first use, not by construction: a rank may build some that it never synchronises."""
+
+    def __init__(self) -> None:
+        self._ordinals: WeakKeyDictionary[Identity, int] = WeakKeyDictionary()
+        self._count = 0
+
+    def ordinal_of(self, identity: Identity) -> int:
+        self._count += identity not in self._ordinals
+        return self._ordinals.setdefault(identity, self._count)
 
 
 class Group:
@@ -54,57 +55,44 @@ class Group:
         ranks: Ranks,
         rank: int,
         settings: Settings,
+        transport: Transport | None = None,
         *,
-        collective: Collective | None = None,
-        shared_memory: SharedMemory | None = None,
-        levels: Levels | None = None,
         reports: FaultReports | None = None,
         nodes: Sequence[str] = (),
-        transport: str = "none",
         lost_error: type[SyncError] = SyncError,
         advice: Advice = PLAIN_ADVICE,
-        on_host_message: Callable[[], None] | None = None,
     ) -> None:
         self.ranks = ranks
         self.rank = rank
         self.settings = settings
-        self.collective = collective
-        self.shared_memory = shared_memory  # of the whole group, unless it has `levels`
-        self.levels = levels
-        self._reports = reports
+        self.transport = transport
+        self.alone = transport is None
         self.nodes = nodes  # of every rank that took part in the set-up
-        self.transport = transport  # of host vectors, in words
-        self.alone = collective is None and shared_memory is None
         self.is_closed = False
-        self.has_carried = False  # whether a device's tensors have travelled without the host,
-        self.has_summed = False  # and by an allreduce
         self.fault: str | None = None  # found after its call had returned; every later call raises it
+        self._reports = reports
         self._broken: str | None = None
         self._lost_error = lost_error
         self._advice = advice
-        self._on_host_message = on_host_message
         self._warned_of: set[str] = set()
-        self._sums_on: dict[object, bool] = {}  # by device
-        self._layers: WeakKeyDictionary[Identity, tuple[int, dict[object, Envelope]]] = WeakKeyDictionary()
-        self._layers_seen = 0
+        self._order = _Order()
         self._pid = os.getpid()
-        self._watcher: Watcher | None = None
+        self._timer: WaitTimer | None = None
         self._choose_shortcut()
 
     def _choose_shortcut(self) -> None:
-        """With it the extension gathers by itself, and turns to `exchange` only for a long wait or a fault."""
-        is_usual = not self.settings.debug and self._broken is None and self._watcher is None and self.levels is None
-        self.shortcut = self.shared_memory.member if is_usual and self.shared_memory is not None else None
+        is_usual = not self.settings.debug and self._broken is None and self._timer is None
+        self.shortcut = self.transport.shortcut if is_usual and self.transport is not None else None
 
     @contextmanager
-    def watched_by(self, watcher: Watcher) -> Iterator[None]:
-        """In this block every message is sent inside `watcher(message)`."""
-        self._watcher = watcher
+    def timed_by(self, timer: WaitTimer) -> Iterator[None]:
+        """In this block every message is sent inside `timer(message)`."""
+        self._timer = timer
         self._choose_shortcut()
         try:
             yield
         finally:
-            self._watcher = None
+            self._timer = None
             self._choose_shortcut()
 
     def envelope(
@@ -113,19 +101,14 @@ class Group:
         """For a message that belongs to the layer's call with this number."""
         if self.fault is not None:
             raise SyncError(self.fault)
-        known = self._layers.get(identity)
-        if known is None:
-            # Counted by first use, not by construction: a rank may build layers that it never synchronises.
-            self._layers_seen += 1
-            known = self._layers[identity] = (self._layers_seen, {})
-        ordinal, envelopes = known
         age = identity.calls - number
-        key = (direction, needs_grad, width, age)
-        envelope = envelopes.get(key)
+        key = (self._order, direction, needs_grad, width, age)
+        envelope: Envelope | None = identity.envelopes.get(key)
         if envelope is None:
-            envelope = Envelope(Header.of(identity, direction, needs_grad, width, ordinal, age), len(self.ranks))
+            header = Header.of(identity, direction, needs_grad, width, self._order.ordinal_of(identity), age)
+            envelope = Envelope(header, len(self.ranks))
             if age <= _OLDEST_KEPT:
-                envelopes[key] = envelope
+                identity.envelopes[key] = envelope
         return envelope
 
     def single_envelope(self, name: str, direction: Direction, width: int) -> Envelope:
@@ -134,24 +117,21 @@ class Group:
             raise SyncError(self.fault)
         return _single_envelope(name, direction, width, len(self.ranks))
 
-    def exchange(self, envelope: Envelope, message: Array, in_float64: bool = True) -> Array:
-        """The ranks' messages, one a row; or fewer rows, where they have been pooled on the way.
+    def exchange(
+        self, envelope: Envelope, message: Array, in_float64: bool = True, transport: Transport | None = None
+    ) -> Array:
+        """The ranks' messages, one a row; or fewer rows, where they have been merged on the way.
 
         `message` is a NumPy array, of float64 or of bytes, that starts with `envelope.words`. The headers are checked.
-        `in_float64` says that its moments are of float64 input, all of whose digits count.
+        `in_float64` says that its moments are of float64 input, all of whose digits count. A `transport` stands in
+        for the group's own.
         """
-        if self.settings.debug:
-            self._compare_headers_first(envelope)
-        if self.levels is not None:
-            exchange = functools.partial(self.levels.exchange, envelope, in_float64)
-            result, headers = self._on_host(exchange, envelope, message)
-            if headers is not None:
-                self.check_headers(headers)
-            return result.view(message.dtype).reshape(-1, len(message))
-        rows = self._on_host(self._host_allgather, envelope, message)
-        heads = envelope.heads(rows)
-        if heads != envelope.agreed:
-            self.check_headers(np.frombuffer(heads).reshape(len(rows), -1))
+        if transport is None:
+            transport = self._transport_for(envelope)
+        exchange = functools.partial(transport.exchange, envelope, in_float64)
+        rows, headers = self._send_from_host(transport, exchange, envelope, message)
+        if headers is not None:
+            self.check_headers(headers)
         return rows
 
     def exchange_on_device(
@@ -161,27 +141,22 @@ class Group:
 
         One that it `sums` may be `summed`, and overwritten with the total.
         """
-        assert self.collective is not None
-        if self.settings.debug:
-            self._compare_headers_first(envelope)
-        self.has_carried = True
-        if summed:
-            self.has_summed = True
-            return self.send(self.collective.allreduce, envelope, tensor)
-        return self.send(functools.partial(self.collective.allgather_on_device, room=room), envelope, tensor)
+        exchange = self._transport_for(envelope).exchange_on_device
+        return self.send(functools.partial(exchange, room, summed), envelope, tensor)
 
-    def _compare_headers_first(self, envelope: Envelope) -> None:
-        """A collective of one size for every call, for runtimes that abort or hang on unequal sizes."""
-        self.check_headers(self._on_host(self._host_allgather, envelope, envelope.words.astype(np.float32)))
-
-    def _host_allgather(self, vector: Array, wait: Wait) -> Array:
-        transport = self.levels or self.shared_memory or self.collective
+    def _transport_for(self, envelope: Envelope) -> Transport:
+        transport = self.transport
         assert transport is not None
-        return transport.allgather(vector, wait)
+        if self.settings.debug:  # a collective of one size first, for runtimes that abort or hang on unequal sizes
+            words = envelope.words.astype(np.float32)
+            self.check_headers(self._send_from_host(transport, transport.allgather, envelope, words))
+        return transport
 
-    def _on_host(self, operation: Callable[[Array, Wait], _Result], envelope: Envelope, vector: Array) -> _Result:
-        if self._on_host_message is not None:
-            self._on_host_message()
+    def _send_from_host(
+        self, transport: Transport, operation: Callable[[Array, Wait], _Result], envelope: Envelope, vector: Array
+    ) -> _Result:
+        if transport.warn_of_a_detour is not None:
+            transport.warn_of_a_detour()
         try:
             return self.send(operation, envelope, vector)
         except UnequalSizes as error:
@@ -191,23 +166,16 @@ class Group:
 
     def carries(self, envelope: Envelope, tensor: Array) -> bool:
         """Whether this accelerator's tensors can be gathered without passing through the host."""
-        return self.collective is not None and self._probe(self.collective.carries, envelope, tensor)
+        return self.transport is not None and self._probe(self.transport.carries, envelope, tensor)
 
     def sums(self, envelope: Envelope, tensor: Array, in_float64: bool) -> bool:
-        """Whether the group is large, and can add up float64 messages on this accelerator.
+        """Whether messages on this accelerator are added up instead.
 
         That costs digits which float64 input needs, and a device cannot ask for a second allreduce.
         """
-        if in_float64 or self.collective is None:
+        if in_float64 or self.transport is None or not is_large(self.ranks):
             return False
-        device = tensor.device
-        if device not in self._sums_on:
-            self._sums_on[device] = (
-                is_large(self.ranks)
-                and self.carries(envelope, tensor)
-                and self._probe(self.collective.can_sum, envelope, tensor)
-            )
-        return self._sums_on[device]
+        return self._probe(self.transport.sums, envelope, tensor)
 
     def _probe(self, ask: Callable[[Array, Callable[[], Wait]], bool], envelope: Envelope, tensor: Array) -> bool:
         try:
@@ -226,9 +194,9 @@ class Group:
                 "Call it there in eval mode or inside unsynced()."
             )
         try:
-            if self._watcher is None:
+            if self._timer is None:
                 return operation(vector, self.wait(envelope))
-            with self._watcher(vector):
+            with self._timer(vector):
                 return operation(vector, self.wait(envelope))
         except UnequalSizes:
             raise
@@ -246,17 +214,17 @@ class Group:
 
     @property
     def is_broken(self) -> bool:
-        return self._broken is not None or (self.shared_memory is not None and self.shared_memory.has_left)
+        return self._broken is not None or (self.transport is not None and self.transport.has_left)
 
     def wait(self, envelope: Envelope) -> Wait:
         return Wait(envelope.header, self.rank, self.ranks, self.settings.timeout, self._lost_error, self._advice)
 
     def close(self) -> None:
-        """For a runtime that shuts down. Peers that wait for this rank in shared memory get an error."""
+        """For a runtime that shuts down. Peers that wait for this rank get an error."""
         self._break("its runtime or process group was shut down after its forward pass")
         self.is_closed = True
-        if self.shared_memory is not None:
-            self.shared_memory.close()
+        if self.transport is not None:
+            self.transport.close()
 
     def check_summed_headers(self, envelope: Envelope, checksum: Array) -> None:
         """For a device's sum whose checksum has failed. The ranks learn of it at different points of their work."""
@@ -277,13 +245,12 @@ class Group:
         fault = find_fault(headers, senders, self._advice)
         if fault is not None:
             raise self._out_of_step(fault)
-        doubt = find_label_mismatch([header for header in headers if header is not None], senders, self._advice)
-        if doubt is not None and doubt not in self._warned_of:
-            self._warned_of.add(doubt)
-            warnings.warn(doubt, stacklevel=2)
+        mismatch = find_label_mismatch([header for header in headers if header is not None], senders, self._advice)
+        if mismatch is not None and mismatch not in self._warned_of:
+            self._warned_of.add(mismatch)
+            warnings.warn(mismatch, stacklevel=2)
 
     def _out_of_step(self, fault: str) -> SyncError:
         # Every rank sees the fault, so all count afresh and a job that catches the error can go on.
-        self._layers = WeakKeyDictionary()
-        self._layers_seen = 0
+        self._order = _Order()
         return SyncError(fault)

@@ -1,36 +1,62 @@
-"""The public functions that depend on the runtime, written once and bound by each adapter."""
+"""The names that every torch adapter has. Those that depend on the runtime are written once, and bound by each."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from syncbn_core.scope import Scope
 
-from .convert.model import convert
-from .layer.module import Model, SyncBatchNorm
-from .tools import gather
-from .tools.merge import merge_running_stats
-from .tools.recalibrate import recalibrate
-from .tools.timings import Timings, timings
+from .call.modes import absent, unsynced
+from .convert import model as conversion
+from .convert.fuse import fuse
+from .convert.model import revert
+from .layer import module
+from .layer.module import Model
+from .tools import gather, merge
+from .tools import recalibrate as recalibration
+from .tools import timings as timing
+from .tools.describe import describe
+from .tools.masked import masked
+from .tools.timings import Timings
 from .tools.uneven import Batch, UntilAllDone
 
+__all__ = [
+    "SyncBatchNorm",
+    "absent",
+    "allgather",
+    "convert",
+    "describe",
+    "fuse",
+    "masked",
+    "merge_running_stats",
+    "recalibrate",
+    "revert",
+    "timings",
+    "unsynced",
+    "until_all_done",
+]
 
-class AdapterLayer(SyncBatchNorm):
+
+class AdapterLayer(module.SyncBatchNorm):
     """What an adapter subclasses, naming its runtime."""
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Model, process_group: Any = None) -> Model:
         """torch's spelling of `convert`."""
-        return convert(cls, module, process_group=process_group)
+        return conversion.convert(cls, module, process_group=process_group)
 
 
 class Api:
-    def __init__(self, layer: type[SyncBatchNorm]) -> None:
-        self._layer = layer
+    absent, describe, fuse = staticmethod(absent), staticmethod(describe), staticmethod(fuse)
+    masked, revert, unsynced = staticmethod(masked), staticmethod(revert), staticmethod(unsynced)
+
+    def __init__(self, layer: type[AdapterLayer]) -> None:
+        layer.__doc__ = module.SyncBatchNorm.__doc__
+        self.SyncBatchNorm = layer
 
     def convert(
         self,
@@ -49,14 +75,14 @@ class Api:
 
         A layer that cannot be synchronised gets a warning with its name.
         """
-        return convert(self._layer, model, scope=scope, process_group=process_group, exclude=exclude)
+        return conversion.convert(self.SyncBatchNorm, model, scope=scope, process_group=process_group, exclude=exclude)
 
     def allgather(self, tensor: Tensor, *, scope: Scope, name: str | None = None) -> Tensor:
         """Every tensor of this rank's group, as [ranks, *tensor.shape] in rank order. It carries no gradient.
 
         All ranks of the group must give the same shape, dtype and `name`.
         """
-        return gather.allgather(self._layer._runtime, tensor, scope, name)
+        return gather.allgather(self.SyncBatchNorm._runtime, tensor, scope, name)
 
     def merge_running_stats(self, model: nn.Module, *, process_group: Any = None) -> None:
         """Give every rank of the job, or of `process_group`, the same running statistics, in place. All must call it.
@@ -64,7 +90,7 @@ class Api:
         Each rank counts by the values that it has trained on, and the variance includes the spread of the ranks' means.
         Without `process_group`, a layer that has a group of its own stays within it.
         """
-        merge_running_stats(self._layer._runtime, model, process_group)
+        merge.merge_running_stats(self.SyncBatchNorm._runtime, model, process_group)
 
     def until_all_done(self, batches: Iterable[Batch]) -> Iterable[tuple[Batch, float]]:
         """Each batch with a weight for its loss, until every rank of the job has run out. All ranks must loop over it.
@@ -73,7 +99,7 @@ class Api:
         size over the number of ranks that have data, so that averaged gradients are the average over those.
         Multiply every loss by the weight.
         """
-        return UntilAllDone(self._layer._runtime, batches)
+        return UntilAllDone(self.SyncBatchNorm._runtime, batches)
 
     def recalibrate(
         self, model: nn.Module, batches: Iterable[Batch], *, forward: Callable[[Any, Batch], object] | None = None
@@ -86,8 +112,20 @@ class Api:
         Args:
             forward: runs one batch, as `forward(model, batch)`; by default that is `model(batch)`.
         """
-        recalibrate(self._layer._runtime, model, batches, forward)
+        recalibration.recalibrate(self.SyncBatchNorm._runtime, model, batches, forward)
 
     def timings(self) -> AbstractContextManager[Timings]:
         """Measure each layer's waiting and computing in a block: `with timings() as timed`, then `print(timed)`."""
-        return timings(self._layer._runtime)
+        return timing.timings(self.SyncBatchNorm._runtime)
+
+
+def names_for(layer: type[AdapterLayer]) -> dict[str, Any]:
+    """What an adapter's module holds."""
+    api = Api(layer)
+    return {"__all__": list(__all__), **{name: getattr(api, name) for name in __all__}}
+
+
+if TYPE_CHECKING:  # the same, for `import *` to show a type checker
+    SyncBatchNorm, _api = AdapterLayer, Api(AdapterLayer)
+    allgather, convert, merge_running_stats = _api.allgather, _api.convert, _api.merge_running_stats
+    recalibrate, timings, until_all_done = _api.recalibrate, _api.timings, _api.until_all_done

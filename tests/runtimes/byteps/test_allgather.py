@@ -84,7 +84,7 @@ def test_nodes_that_share_a_name_but_no_memory_fall_back(job):
     job.set(SYNCBN_NODE="two workers")
     layer = randomise(job.layer(scope="node"))
     check_step(job, layer, unequal_batches(job))
-    assert layer._syncbn.group(job.device).transport == "byteps"
+    assert layer._syncbn.group(job.device).transport.name == "byteps"
 
 
 def test_the_layer_of_pull_request_387_moves_over_by_its_import(job):

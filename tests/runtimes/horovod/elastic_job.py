@@ -65,7 +65,7 @@ def main():
     report = {
         "sizes": state.sizes,
         "errors": errors,
-        "transports": [group.transport for group in groups],
+        "transports": [group.transport and group.transport.name for group in groups],
         "set-ups": len(set(groups)),
     }
     Path(f"report.{hvd.rank()}").write_text(json.dumps(report))

@@ -3,6 +3,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "tensors.h"
+
 enum { MOST_THREADS = 4096, LAYOUT_FIELDS = 8 };
 
 static PyObject *data_ptr_name, *nbytes_name;
@@ -69,14 +71,32 @@ static bool read_answer(PyObject *answer, const char *name, size_t *size)
     return valid;
 }
 
+static bool find_memory(PyObject *object, const char *name, size_t *start, size_t *bytes)
+{
+    TensorView view;
+    if (view_tensor(object, &view)) {
+        *start = view.device_type == ON_CPU ? (size_t)view.data + view.byte_offset : 0;
+        *bytes = view.dtype_bits / 8;
+        for (int32_t axis = 0; axis < view.dimensions; axis++)
+            *bytes *= (size_t)view.shape[axis];
+        return true;
+    }
+    if (PyByteArray_CheckExact(object)) {
+        *start = (size_t)PyByteArray_AsString(object);
+        *bytes = (size_t)PyByteArray_Size(object);
+        return true;
+    }
+    return read_answer(PyObject_CallMethodObjArgs(object, data_ptr_name, NULL), name, start) &&
+           read_answer(PyObject_GetAttr(object, nbytes_name), name, bytes);
+}
+
 bool read_tensor(PyObject *object, const char *name, Presence presence, size_t items, size_t item_bytes, void **address)
 {
     *address = NULL;
     if (object == Py_None && presence == OPTIONAL)
         return true;
     size_t start, bytes;
-    if (!read_answer(PyObject_CallMethodObjArgs(object, data_ptr_name, NULL), name, &start) ||
-        !read_answer(PyObject_GetAttr(object, nbytes_name), name, &bytes))
+    if (!find_memory(object, name, &start, &bytes))
         return false;
     *address = (void *)start;
     if (bytes != items * item_bytes)

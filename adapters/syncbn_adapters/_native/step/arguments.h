@@ -21,7 +21,7 @@ typedef enum { REQUIRED, OPTIONAL } Presence;
 
 bool read_layout(PyObject *object, Py_ssize_t threads, Layout *layout);
 
-/* From anything with `data_ptr()` and `nbytes`. An optional one may be None, which gives NULL. */
+/* From a bytearray, or anything with `data_ptr()` and `nbytes`. An optional one may be None, which gives NULL. */
 bool read_tensor(PyObject *object, const char *name, Presence presence, size_t items, size_t item_bytes, void **address);
 bool read_input(PyObject *object, const char *name, Presence presence, const Plan *plan, const void **address);
 bool read_output(PyObject *object, const char *name, Presence presence, const Plan *plan, void **address);

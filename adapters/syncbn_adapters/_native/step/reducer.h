@@ -6,7 +6,7 @@
 #include "arguments.h"
 #include "core_maths.h"
 
-/* A call's statistics, one field a row, as in `_torch/records.py`. */
+/* A call's statistics, one field a row, as in `_torch/common/inputs.py`. */
 enum { COUNTS, MEANS, INVSTDS, SCALES, MEAN_REMAINDERS, STATISTICS_ROWS };
 
 /* How many doubles a channel the `room` of these functions holds. */

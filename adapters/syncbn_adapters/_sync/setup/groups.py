@@ -11,9 +11,10 @@ from syncbn_core.errors import PLAIN_ADVICE, Advice, list_ranks
 from syncbn_core.scope import Scope, ScopeInForce, check_divides, find_surprise, partition, resolve_scope
 from syncbn_core.settings import Settings, find_misspellings
 
+from ..fault_reports import FaultReports
 from ..group import Group
 from ..handshake import Handshake, shorten, warn_once
-from ..transports.choose import wire
+from ..transports.choose import choose_transport
 from .launcher import check_alone
 
 
@@ -95,7 +96,12 @@ def _set_up(
     key = (tuple(groups), given, *settings.shared().values(), tuple(nodes))
     group: Group | None = world.directory.by_members.get(key)
     if group is None or group.is_closed:
-        group = world.directory.by_members[key] = wire(handshake, runtime.name, groups, dict(zip(ranks, nodes)), name)
+        mine, side = next(group for group in groups if rank in group), world.side_channel
+        reports = None if side is None else FaultReports(side, f"{name}/{mine[0]}", mine, rank)
+        transport = choose_transport(handshake, runtime.name, groups, dict(zip(ranks, nodes)), reports)
+        group = world.directory.by_members[key] = Group(
+            mine, rank, settings, transport, reports=reports, nodes=nodes, lost_error=world.lost_error, advice=advice
+        )
     if surprise := find_surprise(scope, groups, settings):
         handshake.warn(surprise)
     return group

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from syncbn_core.arrays import Array, namespace
-from syncbn_core.collective import Collective, UnequalSizes, Wait
+from syncbn_core.collective import Collective
 from syncbn_core.scope import Ranks
 
 from ..fault_reports import FaultReports
-from ..group import Group, is_large, name_transport
 from ..handshake import Handshake, shorten, warn_once
+from ..transport import Transport, is_large
 from . import segment
 from .node_link import NodeLink
+from .runtime import OverRuntime, SelectedRows
 from .shared_memory import SharedMemory
-from .two_level import Layout, Levels
+from .summed import Summed
+from .two_level import Layout, TwoLevel
 
 
 class _Attached(NamedTuple):
@@ -27,35 +28,27 @@ class _Attached(NamedTuple):
     caveat: str  # a warning about the rest, for one rank to give
 
 
-def wire(handshake: Handshake, runtime_name: str, groups: list[Ranks], node_of: Mapping[int, str], name: str) -> Group:
-    """This rank's group. `name` is the same on all ranks, and no other set-up's."""
-    world, rank = handshake.world, handshake.world.rank
-    mine = next(group for group in groups if rank in group)
+def choose_transport(
+    handshake: Handshake,
+    runtime_name: str,
+    groups: list[Ranks],
+    node_of: Mapping[int, str],
+    reports: FaultReports | None,
+) -> Transport | None:
+    """That of this rank's group; None if it has nobody to talk to."""
+    mine = next(group for group in groups if handshake.world.rank in group)
     attached = _share_memory(handshake, runtime_name, _wanted_segments(handshake, groups, node_of))
-    collective = _find_channel(handshake, runtime_name, groups, mine, attached.nodes)
-    reports = None if world.side_channel is None else FaultReports(world.side_channel, f"{name}/{mine[0]}", mine, rank)
-    levels = _build_levels(handshake, groups, mine, attached, collective, reports)
-
-    if levels is not None:
-        has_two = any(len(node) > 1 for node in levels.layout.nodes)
-        transport = "shared memory + " * has_two + name_transport(runtime_name, levels.layout.sums)
-    else:
-        transport = "shared memory" if attached.own else runtime_name if collective else "none"
-    return Group(
-        mine,
-        rank,
-        handshake.settings,
-        collective=collective,
-        shared_memory=attached.own,
-        levels=levels,
-        reports=reports,
-        nodes=list(node_of.values()),
-        transport=transport + " (global gather)" * isinstance(collective, _SelectedRows),
-        lost_error=world.lost_error,
-        advice=handshake.advice,
-        # Tensors that stay on their device never miss shared memory.
-        on_host_message=functools.partial(warn_once, world, attached.caveat) if attached.caveat else None,
-    )
+    channel = _find_channel(handshake, runtime_name, groups, mine, attached.nodes)
+    transport = _build_levels(handshake, runtime_name, groups, mine, attached, channel, reports) or attached.own
+    if transport is None:
+        if channel is None:
+            return None
+        transport = OverRuntime(runtime_name, channel)
+    transport.channel = channel
+    transport.name += " (global gather)" * isinstance(channel, SelectedRows)
+    if attached.caveat:  # tensors that stay on their device never miss shared memory
+        transport.warn_of_a_detour = functools.partial(warn_once, handshake.world, attached.caveat)
+    return transport
 
 
 def _wanted_segments(handshake: Handshake, groups: list[Ranks], node_of: Mapping[int, str]) -> list[Ranks]:
@@ -124,18 +117,19 @@ def _find_channel(
             "gathers from all ranks and keeps each group's rows. The statistics are right, but all ranks of the job "
             "must keep in step."
         )
-        return _SelectedRows(handshake.channel, mine)  # which waits for everyone, even those who could do without it
+        return SelectedRows(handshake.channel, mine)  # which waits for everyone, even those who could do without it
     return channel if len(mine) > 1 else None
 
 
 def _build_levels(
     handshake: Handshake,
+    runtime_name: str,
     groups: list[Ranks],
     mine: Ranks,
     attached: _Attached,
     collective: Collective | None,
     reports: FaultReports | None,
-) -> Levels | None:
+) -> Transport | None:
     """None where one plain allgather serves the group, be it over shared memory or over the runtime."""
     world, rank = handshake.world, handshake.world.rank
     shares_with = {member: node for node in attached.nodes for member in node}
@@ -146,13 +140,12 @@ def _build_levels(
     first_ranks = [tuple(node[0] for node in nodes_of(group)) for group in groups]
     first_ranks = [firsts for firsts, group in zip(first_ranks, groups) if 1 < len(firsts) < len(group)]
     of_first_ranks = None
-    if (
-        first_ranks and world.splits_freely and handshake.given is None
-    ):  # a user's group cannot be split without the rest
+    # A user's group cannot be split without the rest.
+    if first_ranks and world.splits_freely and handshake.given is None:
         of_first_ranks = world.split(first_ranks, handshake.device, handshake.settings.timeout)
 
     members, sums = mine, False
-    if isinstance(collective, _SelectedRows):
+    if isinstance(collective, SelectedRows):
         members, collective = handshake.ranks, handshake.channel
     elif collective is None or mine in attached.nodes:
         return None
@@ -167,26 +160,7 @@ def _build_levels(
     place_of = {member: place for place, member in enumerate(members)}
     speakers = [[place_of[member] for member in node if member in place_of] for node in nodes]
     link = NodeLink(collective, speakers, place_of[rank]) if rank in place_of else None
-    return Levels(Layout(nodes, groups, by_first_ranks, sums), rank, attached.own, link, reports)
-
-
-class _SelectedRows(Collective):
-    """A group's allgather on a runtime that can only gather from everyone."""
-
-    def __init__(self, everyone: Collective, ranks: Sequence[int]) -> None:
-        self._everyone = everyone
-        self._rows = list(ranks)
-
-    def allgather(self, vector: Array, wait: Wait) -> Array:
-        try:
-            return self._everyone.allgather(vector, wait)[self._rows]
-        except UnequalSizes as error:
-            error.senders = range(len(error.sizes))
-            raise
-
-    def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
-        return self._everyone.carries(tensor, wait)
-
-    def allgather_on_device(self, vector: Array, wait: Wait, room: Array | None = None) -> Array:
-        rows = self._everyone.allgather_on_device(vector, wait)
-        return namespace(rows).stack([rows[row] for row in self._rows])  # an index list would be sent from the host
+    name = "shared memory + " * any(len(node) > 1 for node in nodes) + runtime_name + " (allreduce)" * sums
+    return (Summed if sums else TwoLevel)(
+        name, Layout(nodes, groups, by_first_ranks), rank, attached.own, link, reports
+    )

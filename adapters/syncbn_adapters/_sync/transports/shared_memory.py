@@ -1,4 +1,4 @@
-"""One member of a segment: an allgather between the processes of one node. The protocol is in `_native/exchange.h`.
+"""An allgather between the processes of one node. The protocol is in `_native/exchange/exchange.h`.
 
 The members agree through their runtime: member 0 calls `create_segment`, all attach with `SharedMemory` and report,
 and member 0 calls `unlink_segment`. From then on the segment has no name, and goes with the last process.
@@ -11,7 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from syncbn_core.collective import UnequalSizes
 
 from ..._native import extension
+from ..transport import Transport
 from .segment import open_segment
 
 # The number of the round before the first. It lies just short of the wrap, so that every job and test crosses it.
@@ -37,8 +38,11 @@ class Clock(Protocol):
     def lost(self, members: Sequence[int], /) -> BaseException: ...
 
 
-class SharedMemory:
+@final
+class SharedMemory(Transport):
     """Member `index` of the `size` processes that share a segment. Raises OSError if it cannot attach."""
+
+    name = "shared memory"
 
     def __init__(self, name: str, index: int, size: int) -> None:
         self._size = size
@@ -47,7 +51,7 @@ class SharedMemory:
                 raise OSError(errno.EBUSY, "a process can be only one member of a segment", name)
             descriptor = open_segment(name, size)
             try:
-                self.member = extension.attach(descriptor, index, size, _LAST_ROUND)
+                self.member = self.shortcut = extension.attach(descriptor, index, size, _LAST_ROUND)
             except (OSError, TypeError, ValueError, OverflowError):
                 os.close(descriptor)
                 raise

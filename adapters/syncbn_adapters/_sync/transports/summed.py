@@ -1,4 +1,4 @@
-"""Several host messages made into one, which says the same as they did together."""
+"""Two levels for many nodes, which add their messages up by an allreduce rather than gather them."""
 
 from __future__ import annotations
 
@@ -6,37 +6,45 @@ from collections.abc import Callable
 
 import numpy as np
 
-from syncbn_core import Moments, merge_moments, reduce_gradient_sums
+from syncbn_core import Moments
 from syncbn_core.arrays import Array
+from syncbn_core.collective import Wait
 from syncbn_core.message import (
+    CHECKED_WORDS,
     COUNT,
     HEADER_WORDS,
+    MERGEABLE,
     WITH_MOMENTS,
     Header,
-    read_gradient_sums,
     read_moments,
     write_message,
 )
 from syncbn_core.summed import CHECKSUM_WORDS, as_addends, checksum_of, from_total, matches
 
+from .node_link import NodeLink
+from .two_level import TwoLevel, Verdict, message_of_node
+
 _IN_FLOAT64 = CHECKSUM_WORDS  # a spare word, which counts the addends whose input is float64
 _FEWEST_DIGITS = 2.0**-30  # an M2 below this share of the sum of squares has kept less than float32's precision
 
 
-def merge_rows(header: Header, rows: Array) -> Array:
-    """From gathered messages. It has the header of the first."""
-    if len(rows) == 1:
-        return rows[0]
-    with np.errstate(all="ignore"):
-        if header.direction in WITH_MOMENTS:
-            count, *vectors = merge_moments(read_moments(rows, header.width))
-        else:
-            count, *vectors = 0.0, *reduce_gradient_sums(read_gradient_sums(rows, header.width))
-    return write_message(rows[0, :HEADER_WORDS], [count], *vectors)
+class Summed(TwoLevel):
+    def _between_nodes(
+        self, link: NodeLink, header: Header, in_float64: bool, rows: Array, wait: Wait
+    ) -> tuple[Verdict, Array | None]:
+        # A plain allgather opens with a sum too, since two kinds of collective could not meet and be told apart.
+        own = message_of_node(header, rows)
+        total = _Sum(header, own, in_float64, len(self.layout.nodes), lambda addend: link.allreduce(addend, wait))
+        verdict = self._judge(total.matches[None], total.checksum)
+        if not total.matches[:CHECKED_WORDS].all():
+            return verdict, None
+        if header.direction in MERGEABLE:
+            return verdict, total.finish()
+        return super()._between_nodes(link, header, in_float64, rows, wait)
 
 
-class Sum:
-    """Pooling by an allreduce, of `addends` messages like this one. Making it takes the first collective."""
+class _Sum:
+    """The merge of `addends` messages like this one. Making it takes the first collective."""
 
     def __init__(
         self, header: Header, message: Array, in_float64: bool, addends: int, allreduce: Callable[[Array], Array]
@@ -60,7 +68,7 @@ class Sum:
         return Moments(*(field[0] for field in read_moments(message[None], self._header.width)))
 
     def finish(self) -> Array:
-        """The pooled message, once the ranks are known to be in one call. They see the same sums, and so go one way."""
+        """The merged message, once the ranks are known to be in one call. They see the same sums, and so go one way."""
         words, total = self._message[:HEADER_WORDS], self._total
         if self._header.direction not in WITH_MOMENTS:
             return np.concatenate((words, total[COUNT:]))

@@ -1,7 +1,7 @@
 """The exchange of a group that spans nodes: shared memory within each, and one message a node between them.
 
-1. A node's ranks gather their messages, compare the headers, and pool the rest.
-2. The nodes gather what they have pooled or, if they are many, add it up. That compares the headers again.
+1. A node's ranks gather their messages, compare the headers, and merge the rest.
+2. The nodes gather what they have merged, and compare the headers again. Many nodes add it up instead: see `summed.py`.
 3. Where only a node's first rank has taken part in that, it hands the result out.
 
 Only if some header differed do all ranks gather their headers, by the same way, so that the fault can be named.
@@ -17,23 +17,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syncbn_core import SyncError
+from syncbn_core import SyncError, merge_moments, reduce_gradient_sums
 from syncbn_core.arrays import Array
 from syncbn_core.collective import UnequalSizes, Wait
-from syncbn_core.message import CHECKED_WORDS, HEADER_WORDS, MERGEABLE, Header
+from syncbn_core.message import (
+    CHECKED_WORDS,
+    HEADER_WORDS,
+    MERGEABLE,
+    WITH_MOMENTS,
+    Header,
+    read_gradient_sums,
+    read_moments,
+    write_message,
+)
 from syncbn_core.scope import Ranks
 
 from ..envelope import Envelope
 from ..fault_reports import FaultReports
+from ..transport import Transport
 from .node_link import NodeLink
 from .shared_memory import SharedMemory
-from .summed import Sum, merge_rows
 
 _WORD = 8  # bytes
 _HEADER_BYTES = _WORD * HEADER_WORDS
 
 
-class _Verdict(enum.IntEnum):
+class Verdict(enum.IntEnum):
     """All ranks come to the same one."""
 
     AGREED = 0
@@ -45,20 +54,40 @@ class Layout(NamedTuple):
     nodes: Sequence[Ranks]  # those who share memory; a rank that cannot is a node by itself
     groups: Sequence[Ranks]  # several, where the runtime has no channel for one alone
     by_first_ranks: bool  # whether only those use the runtime
-    sums: bool  # whether the nodes use an allreduce
 
 
-class Levels:
+def merge_rows(header: Header, rows: Array) -> Array:
+    """One message that says the same as these gathered ones. It has the header of the first."""
+    if len(rows) == 1:
+        return rows[0]
+    with np.errstate(all="ignore"):
+        if header.direction in WITH_MOMENTS:
+            count, *vectors = merge_moments(read_moments(rows, header.width))
+        else:
+            count, *vectors = 0.0, *reduce_gradient_sums(read_gradient_sums(rows, header.width))
+    return write_message(rows[0, :HEADER_WORDS], [count], *vectors)
+
+
+def message_of_node(header: Header, rows: Array) -> Array:
+    """What the nodes compare, from the bytes of its ranks: their merged message, or else only the header."""
+    if header.direction in MERGEABLE:
+        return merge_rows(header, rows.view(np.float64))
+    return rows[0, :_HEADER_BYTES].view(np.float64)
+
+
+class TwoLevel(Transport):
     """`memory` is None on a node of one rank, and `link` on a rank that does not use the runtime."""
 
     def __init__(
         self,
+        name: str,
         layout: Layout,
         rank: int,
         memory: SharedMemory | None,
         link: NodeLink | None,
         reports: FaultReports | None,
     ) -> None:
+        self.name = name
         self.layout = layout
         self._memory = memory
         self._link = link
@@ -78,13 +107,13 @@ class Levels:
         self._compared_with = [node_of[group_of[node[0]][0]] for node in layout.nodes]  # the first of its group
 
     def exchange(self, envelope: Envelope, in_float64: bool, message: Array, wait: Wait) -> tuple[Array, Array | None]:
-        """The bytes of the group's rows, or of fewer that pool them; and the ranks' headers, if any differ."""
         with self._together(wait):
             verdict, result = self._exchange(envelope.header, in_float64, message, wait)
-            if verdict is _Verdict.AGREED:
+            result = result.view(message.dtype).reshape(-1, len(message))
+            if verdict is Verdict.AGREED:
                 return result, None
             notes = self._allgather(np.append(envelope.words, message.nbytes), wait)
-        if verdict is _Verdict.UNEQUAL:
+        if verdict is Verdict.UNEQUAL:
             notes = notes[np.argsort(self._senders)]
             unequal = UnequalSizes(notes[:, -1].astype(int).tolist(), [note.tobytes() for note in notes])
             unequal.senders = sorted(self._senders)
@@ -96,6 +125,14 @@ class Levels:
         with self._together(wait):
             return self._allgather(vector, wait)[self._own_rows]
 
+    @property
+    def has_left(self) -> bool:
+        return self._memory is not None and self._memory.has_left
+
+    def close(self) -> None:
+        if self._memory is not None:
+            self._memory.close()
+
     @contextlib.contextmanager
     def _together(self, wait: Wait) -> Iterator[None]:
         """A rank that fails leaves others waiting for it on either level, so it tells them."""
@@ -106,17 +143,16 @@ class Levels:
         except BaseException as error:
             if self._reports is not None:
                 self._reports.tell_failure(error, wait)
-            if self._memory is not None:
-                self._memory.close()
+            self.close()
             raise
 
-    def _exchange(self, header: Header, in_float64: bool, message: Array, wait: Wait) -> tuple[_Verdict, Array]:
+    def _exchange(self, header: Header, in_float64: bool, message: Array, wait: Wait) -> tuple[Verdict, Array]:
         header, flagged = self._within_node(header, np.append(message.view(np.uint8), np.uint8(in_float64)), wait)
         if self._reports is not None and self._is_first:
             self._reports.offer((header, flagged.shape[1]))
         rows, in_float64 = flagged[:, :-1].copy(), flagged[:, -1].any()
         result_bytes = rows.shape[1] * (1 if header.direction in MERGEABLE else len(self._own_rows))
-        verdict, result = _Verdict.UNEQUAL, None
+        verdict, result = Verdict.UNEQUAL, None
         if self._link is not None:
             with contextlib.suppress(UnequalSizes):
                 verdict, result = self._between_nodes(self._link, header, in_float64, rows, wait)
@@ -124,7 +160,7 @@ class Levels:
         if self.layout.by_first_ranks and self._memory is not None:
             parcel = np.concatenate((np.full(_WORD, verdict, np.uint8), result))
             self._memory.hand_out(parcel, self._wait_in_node(wait, names_the_late=False))
-            verdict, result = _Verdict(parcel[0]), parcel[_WORD:]
+            verdict, result = Verdict(parcel[0]), parcel[_WORD:]
         return verdict, result
 
     def _within_node(self, header: Header, message: Array, wait: Wait) -> tuple[Header, Array]:
@@ -154,18 +190,9 @@ class Levels:
 
     def _between_nodes(
         self, link: NodeLink, header: Header, in_float64: bool, rows: Array, wait: Wait
-    ) -> tuple[_Verdict, Array | None]:
-        is_mergeable = header.direction in MERGEABLE
-        own = merge_rows(header, rows.view(np.float64)) if is_mergeable else rows[0, :_HEADER_BYTES].view(np.float64)
-        if self.layout.sums:
-            # A plain allgather opens with a sum too, since two kinds of collective could not meet and be told apart.
-            total = Sum(header, own, in_float64, len(self.layout.nodes), lambda addend: link.allreduce(addend, wait))
-            verdict = self._judge(total.matches[None], total.checksum)
-            if not total.matches[:CHECKED_WORDS].all():
-                return verdict, None
-            if is_mergeable:
-                return verdict, total.finish()
-        if is_mergeable:
+    ) -> tuple[Verdict, Array | None]:
+        if header.direction in MERGEABLE:
+            own = message_of_node(header, rows)
             gathered = link.allgather(own.view(np.uint8), [own.nbytes] * len(self.layout.nodes), wait)
             messages = gathered.view(np.float64).reshape(-1, len(own))
             heads, result = messages[:, :HEADER_WORDS], messages[self._own_nodes]
@@ -176,14 +203,14 @@ class Levels:
             heads, result = gathered[self._first_rows, :_HEADER_BYTES].view(np.float64), gathered[self._own_rows]
         return self._judge(heads == heads[self._compared_with], heads), result
 
-    def _judge(self, matches: Array, evidence: Array) -> _Verdict:
+    def _judge(self, matches: Array, evidence: Array) -> Verdict:
         if matches.all():
-            return _Verdict.AGREED
+            return Verdict.AGREED
         if matches[:, :CHECKED_WORDS].all():  # only labels differ, which is worth one warning
             if evidence.tobytes() in self._warned_of:
-                return _Verdict.AGREED
+                return Verdict.AGREED
             self._warned_of.add(evidence.tobytes())
-        return _Verdict.DIFFERING
+        return Verdict.DIFFERING
 
     def _gather_rows(self, link: NodeLink, rows: Array, wait: Wait) -> Array:
         length = rows.shape[1]

@@ -1,4 +1,4 @@
-"""The fused operator as torch.compile sees it: custom operators around the same step as in eager mode.
+"""The step as torch.compile sees it: custom operators around the same step as in eager mode.
 
 `statistics` holds the forward exchange, `normalize` is pure and carries the gradient, and `backward` holds the other
 exchange. Each rank compiles for its own sizes, and a compiler may drop, merge, move or repeat a pure operator. So:
@@ -14,21 +14,22 @@ exchange. Each rank compiles for its own sizes, and a compiler may drop, merge, 
 from __future__ import annotations
 
 import zlib
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from syncbn_core.message import Direction
-
 from ..common.activation import Activation
-from ..common.compat import never_drop
-from ..common.inputs import STATISTICS_ROWS, Activated, Running, Statistics, kept_for
+from ..common.compat import current_tracer, never_drop
+from ..common.inputs import STATISTICS_ROWS, Inputs, Running, Statistics, kept_for
 from ..common.layout import dense_strides, working_dtype
+from .modes import Absence, Masking, innermost, open_blocks
 from .profiling import profiled
+from .record import CallRecord, begin
+from .replay import too_late
 from .state import LayerState
 
 with torch.inference_mode(False):
@@ -40,15 +41,13 @@ _REVISION = zlib.crc32(_SOURCE + repr(Statistics._fields).encode())
 
 _STATISTICS = (
     "(Tensor x, Tensor? mask, Tensor? weight, Tensor ticket, Tensor(a!) turn, Tensor(b!)? running_mean, "
-    "Tensor(c!)? running_var, Tensor(d!)? counter, float? momentum, float eps, bool needs_grad, bool synced, "
-    "bool has_residual, int revision) -> (Tensor, Tensor)"
+    "Tensor(c!)? running_var, Tensor(d!)? counter, float? momentum, float eps, bool needs_grad, bool training, "
+    "bool may_sync, int revision) -> (Tensor, Tensor)"
 )
 # The operators count calls on the host, which a CUDA graph's replay would skip. Versions of torch without this tag
 # capture no graph that holds a CPU tensor, as ours do.
 _TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 _library = torch.library.Library("syncbn", "DEF")
-_library.define(f"statistics{_STATISTICS}", tags=_TAGS)
-_library.define(f"statistics_once{_STATISTICS}")
 _library.define(
     "normalize(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, Tensor statistics, "
     "Tensor receipt, str activation, float slope) -> Tensor",
@@ -63,10 +62,8 @@ _library.define(
 _library.define("keep(Tensor token) -> ()", tags=_TAGS)
 
 
-class _Receipt(np.ndarray):
-    """A call's record as a graph can hold it: the ticket's number, whether it synchronised, and its own number."""
-
-    state: LayerState  # the backward pass may outlive the layer
+class _Owner(np.ndarray):
+    state: LayerState  # which a backward pass needs, even if it outlives the layer
 
 
 def _statistics(
@@ -81,38 +78,68 @@ def _statistics(
     momentum: float | None,
     eps: float,
     needs_grad: bool,
-    synced: bool,
-    has_residual: bool,
+    training: bool,
+    may_sync: bool,
     revision: int,
 ) -> tuple[Tensor, Tensor]:
     """The statistics, one field a row, and a receipt."""
-    state = LayerState.of(ticket)
-    state.circumstances.check_graph()
-    state.seen.add(x.dim() if mask is None and not has_residual else None)
     running = None
     if running_mean is not None and running_var is not None:
         running = Running(running_mean, running_var, counter, momentum)
-    plan = state.plan(x, mask, weight, None, running, eps)
-    forward, direction, running = state.forwards.begin(synced, running, x, mask)
-    group = (plan.group or state.join(plan, x.device)) if forward.synced else state.solo
-    envelope = group.envelope(state.identity, direction, needs_grad, x.shape[1], forward.number)
-    take = profiled(plan.step.statistics, group, state.identity, "forward")
-    packed = take(group, envelope, x, mask, weight, running, eps).to(_statistics_dtype(x), copy=True)
-    receipt = np.array([*ticket.tolist(), forward.synced, forward.number], np.int64).view(_Receipt)
-    receipt.state = state
-    return packed, torch.from_numpy(receipt)
+    inputs = Inputs(x, weight, None, None, mask, None, running, eps, training)
+    record = _begin(ticket, inputs)
+    record.synced &= may_sync
+    envelope, inputs = record.prepare_forward(inputs, needs_grad)
+    take = profiled(record.step.forward, record.group, record.state.identity, "forward")
+    rows = record.step.as_rows(take(record.group, envelope, inputs, False)[1])
+    receipt = np.array([*ticket.tolist(), record.synced, record.number], np.int64).view(_Owner)
+    receipt.state = record.state
+    return rows.to(_statistics_dtype(x), copy=True), torch.from_numpy(receipt)
 
 
-def _statistics_once(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """Runs while the graph is traced, after any checkpoint has tagged the new node for recomputation."""
-    results: tuple[Tensor, Tensor] = torch.ops.syncbn.statistics(*arguments)
-    tracing = get_proxy_mode()
-    for node in reversed(tracing.tracer.graph.nodes) if tracing is not None else ():
-        if torch.ops.syncbn.statistics.default in (node.target, *node.args[:1]):  # bare, or made functional
-            for kept in (node, *node.users):
-                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-            break
-    return results
+def _checked(mean: Tensor, ticket: Tensor, revision: int) -> Tensor:
+    """Eval mode's only operator. It returns the mean, so that the graph has a use for it."""
+    _begin(ticket, Inputs(mean, None, None, None, None, None, training=False))
+    return mean.clone()
+
+
+def _begin(ticket: Tensor, inputs: Inputs) -> CallRecord:
+    """The graph was chosen by the blocks that are open, which must therefore be the ones that hold."""
+    state = LayerState.of(ticket)
+    record, blocks = begin(state, inputs)
+    assumed = open_blocks(state, inputs.training)
+    is_absent = innermost(assumed, Absence) is not None
+    if record.absent != is_absent or innermost(blocks, Masking) is not innermost(assumed, Masking):
+        raise too_late(state, "a checkpoint around torch.compile cannot bring its own back")
+    return record
+
+
+def _record_of(receipt: Tensor, inputs: Inputs) -> CallRecord:
+    """A graph can hold only tensors: the number of the layer's ticket, whether the call synchronised, and its own."""
+    record = CallRecord(LayerState.of(receipt), inputs)
+    _, synced, record.number = receipt.tolist()
+    record.synced = bool(synced)
+    record.follow(record.state.plan(inputs), inputs)
+    return record
+
+
+def _define_kept(name: str, schema: str, kernel: Callable[..., Any]) -> None:
+    """An operator that is never recomputed. Graphs call NAME_once, which runs after a checkpoint has tagged it."""
+
+    def once(*arguments: Any) -> Any:
+        operator = getattr(torch.ops.syncbn, name)
+        results, tracer = operator(*arguments), current_tracer()
+        for node in reversed(tracer.graph.nodes) if tracer is not None else ():
+            if operator.default in (node.target, *node.args[:1]):  # bare, or made functional
+                for kept in (node, *node.users):
+                    kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                break
+        return results
+
+    _library.define(name + schema, tags=_TAGS)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.define(f"{name}_once{schema}")
+    _library.impl(f"{name}_once", once, "CompositeImplicitAutograd")
 
 
 def _statistics_dtype(x: Tensor) -> torch.dtype:
@@ -130,11 +157,9 @@ def _normalize(
     activation: str,
     slope: float,
 ) -> Tensor:
-    state = LayerState.of(receipt)
-    normalize = profiled(
-        state.plan(x, mask, weight, bias, None, 0.0).step.normalize, state.solo, state.identity, "forward"
-    )
-    return _as_promised(normalize(x, mask, packed.contiguous(), bias, residual, _activation(activation, slope)), x)
+    state, inputs = LayerState.of(receipt), Inputs(x, weight, bias, residual, mask, _activation(activation, slope))
+    normalize = profiled(state.plan(inputs).step.normalize, state.solo, state.identity, "forward")
+    return _as_promised(normalize(inputs, packed.contiguous()), x)
 
 
 def _activation(name: str, slope: float) -> Activation | None:
@@ -157,14 +182,8 @@ def _backward(
     needs: list[bool],
 ) -> list[Tensor]:
     """The gradients that `needs` asks for, then a token for the next call's `after`."""
-    state, (_, synced, number) = LayerState.of(receipt), receipt.tolist()
-    plan = state.plan(x, mask, weight, bias, None, 0.0)
-    group = (plan.group or state.join(plan, x.device)) if synced else state.solo
-    envelope = group.envelope(state.identity, Direction.BACKWARD, True, x.shape[1], number) if needs[0] else None
-    activated = Activated(y, bias, residual, Activation(activation, slope)) if activation else None
-    dx, dweight, dbias, dresidual = profiled(plan.step.backward, group, state.identity, "backward")(
-        group, envelope, dy, x, mask, weight, bias, activated, packed.contiguous(), needs
-    )
+    inputs = Inputs(x, weight, bias, residual, mask, _activation(activation, slope))
+    dx, dweight, dbias, dresidual = _record_of(receipt, inputs).backward(inputs, packed.contiguous(), y, dy, needs)
     # Inductor takes every output for memory of its own, which it may reuse.
     vectors = [vector.clone() for vector in (dweight, dbias) if vector is not None]
     first, last = ([] if gradient is None else [_as_promised(gradient, x)] for gradient in (dx, dresidual))
@@ -193,7 +212,7 @@ def _fake_backward(dy: Tensor, x: Tensor, mask: Any, weight: Any, bias: Any, *re
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, residual, mask, packed, receipt, ctx.activation, ctx.slope = inputs
-    kept = kept_for(_activation(ctx.activation, ctx.slope), output, residual)
+    kept = kept_for(Inputs(x, weight, bias, residual, mask, _activation(ctx.activation, ctx.slope)), output)
     ctx.save_for_backward(x, mask, weight, bias, *kept, packed, receipt)
 
 
@@ -201,54 +220,49 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     needs = list(ctx.needs_input_grad[:4])
     passes_through = needs[3] and not ctx.activation  # an operator may not return its own input
     needs[3] = needs[3] and not passes_through
-    tracing = get_proxy_mode()
-    chain = {} if tracing is None else vars(tracing.tracer)  # one for each graph
+    tracer = current_tracer()
+    chain = {} if tracer is None else vars(tracer)  # one for each graph
     after = chain.get("_syncbn_token")
     *gradients, token = torch.ops.syncbn.backward(dy, *ctx.saved_tensors, after, ctx.activation, ctx.slope, needs)
     if not (needs[1] or needs[2]):
+        never_drop(torch.ops.syncbn.keep.default)
         torch.ops.syncbn.keep(token)
     chain["_syncbn_token"], computed = token, iter(gradients)
     dx, dweight, dbias, dresidual = (next(computed) if needed else None for needed in needs)
     return dx, dweight, dbias, dy if passes_through else dresidual, None, None, None, None, None
 
 
-_library.impl("statistics", _statistics, "CompositeExplicitAutograd")
-_library.impl("statistics_once", _statistics_once, "CompositeImplicitAutograd")
+_define_kept("statistics", _STATISTICS, _statistics)
+_define_kept("checked", "(Tensor mean, Tensor ticket, int revision) -> Tensor", _checked)
 _library.impl("normalize", _normalize, "CompositeExplicitAutograd")
 _library.impl("backward", _backward, "CompositeExplicitAutograd")
 _library.impl("keep", lambda token: None, "CompositeExplicitAutograd")
 torch.library.register_fake("syncbn::statistics", _fake_statistics, lib=_library)
+torch.library.register_fake("syncbn::checked", lambda mean, *_: torch.empty_like(mean), lib=_library)
 torch.library.register_fake("syncbn::normalize", lambda x, *_: _promise(x), lib=_library)
 torch.library.register_fake("syncbn::backward", _fake_backward, lib=_library)
 torch.library.register_fake("syncbn::keep", lambda token: None, lib=_library)
 torch.library.register_autograd("syncbn::normalize", _differentiate, setup_context=_save, lib=_library)
-never_drop(torch.ops.syncbn.keep.default)
 
 
-def train_in_graph(
-    state: LayerState,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mask: Tensor | None,
-    running: Running | None,
-    eps: float,
-    activation: Activation | None,
-    synced: bool,
-) -> Tensor:
+def checked_in_graph(state: LayerState, running: Running) -> Running:
+    return running._replace(mean=torch.ops.syncbn.checked_once(running.mean, state.ticket, _REVISION))
+
+
+def train_in_graph(forecast: CallRecord, inputs: Inputs) -> Tensor:
+    x, weight, bias, residual, mask, activation, running, eps, training = inputs
     needs_grad = x.requires_grad and torch.is_grad_enabled()
     packed, receipt = torch.ops.syncbn.statistics_once(
         x.detach(),
         mask,
         None if weight is None else weight.detach(),
-        state.ticket,
+        forecast.state.ticket,
         _turn,
         *(running or (None, None, None, None)),
         eps,
         needs_grad,
-        synced,
-        residual is not None,
+        training,
+        forecast.synced,
         _REVISION,
     )
     name, slope = ("", 0.0) if activation is None else activation

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -12,11 +11,10 @@ from torch import Tensor
 
 from syncbn_core.errors import list_ranks
 
-from ..common.activation import Activation
 from ..common.checks import is_dtensor
-from ..common.inputs import Running, kept_for
+from ..common.inputs import Inputs, Running, kept_for
 from ..common.layout import dense_strides, laid_out_like
-from .modes import switch, unsynced
+from .record import CallRecord
 from .state import LayerState
 
 if TYPE_CHECKING:  # the import is slow, and old torch lacks it
@@ -39,9 +37,9 @@ class _CheckVersions(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, inputs: list[Tensor | None], watches_output: bool) -> Tensor:
+    def forward(ctx: Any, y: Tensor, inputs: list[Tensor | None], checks_output: bool) -> Tensor:
         y = y.detach()  # autograd would refuse an in-place activation on a view
-        ctx.save_for_backward(*inputs, y if watches_output else None)
+        ctx.save_for_backward(*inputs, y if checks_output else None)
         return y
 
     @staticmethod
@@ -51,32 +49,22 @@ class _CheckVersions(torch.autograd.Function):
 
 
 def run_on_local_tensors(
-    norm: Callable[..., Tensor],
-    state: LayerState,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running | None,
-    training: bool,
-    eps: float,
-    mask: Tensor | None,
-    residual: Tensor | None,
-    activation: Activation | None,
-    is_traced: bool,
+    norm: Callable[[CallRecord, Inputs], Tensor], record: CallRecord, inputs: Inputs, is_traced: bool
 ) -> Tensor:
-    """`norm` is the function of the arguments from `state` to `activation`, for plain tensors."""
+    """`norm` serves plain tensors."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
+    state, (x, weight, bias, residual, mask, activation, running, eps, training) = record.state, inputs
     assert isinstance(x, DTensor)
     mesh, buffers = x.device_mesh, () if running is None else running[:3]
     _check(state, x, {"mask": mask, "residual": residual}, (weight, bias, *buffers))
     whole = [Replicate()] * mesh.ndim
     if not training and running is not None:
         sharing = _Sharing(x.placements)
-    elif not training or is_traced or state.request.settings.skip:  # batch statistics, but no group to pool them
+    elif not training or is_traced or state.request.settings.skip:  # batch statistics, but no group to share them
         sharing = _Sharing(whole)
     else:
-        sharing = _share_within_group(state, x)
+        sharing = _share_within_group(record, x)
     _check_order(state, x, sharing, mask, residual)
 
     # Replicas divide their shard as a DTensor of its own, which leaves the other mesh dimensions out of it.
@@ -94,21 +82,21 @@ def run_on_local_tensors(
     if residual is not None:
         own_residual = own_part(_unwrap(residual, sharing.placements), parts)
     divided = [held.is_shard() or part.is_shard() for held, part in zip(sharing.placements, parts)]
-    affine = [None if vector is None else _parameter(vector, mesh, divided) for vector in (weight, bias)]
+    gain, shift = (None if vector is None else _parameter(vector, mesh, divided) for vector in (weight, bias))
     own_running = running and Running._make((*map(local_buffer, buffers), running.momentum))
 
-    with unsynced() if sharing.alone else contextlib.nullcontext():
-        y = norm(state, own_x, *affine, own_running, training, eps, own_mask, own_residual, activation)
+    record.synced &= not sharing.alone
+    y = norm(record, Inputs(own_x, gain, shift, own_residual, own_mask, activation, own_running, eps, training))
 
     if sharing.split:
         y = laid_out_like(shard, _unwrap(_wrap(y, shard, mesh, parts), whole))
     y = _wrap(y, x, mesh, sharing.placements).redistribute(placements=x.placements)
     if not y.requires_grad:
         return y
-    kept_y, kept_residual = kept_for(activation, y, residual)
-    watched = [x, weight, mask, kept_residual, *(() if training else buffers[:2])]
+    kept_y, kept_residual = kept_for(inputs, y)
+    checked = [x, weight, mask, kept_residual, *(() if training else buffers[:2])]
     ends_in_torchs_relu = not training and activation is not None and activation.name == "relu"  # it keeps its output
-    return cast(Tensor, _CheckVersions.apply(y, watched, kept_y is not None or ends_in_torchs_relu))
+    return cast(Tensor, _CheckVersions.apply(y, checked, kept_y is not None or ends_in_torchs_relu))
 
 
 def _wrap(local: Tensor, like: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
@@ -151,9 +139,9 @@ def local_buffer(buffer: Any) -> Any:
         return buffer.to_local() if is_dtensor(buffer) else buffer
 
 
-def _share_within_group(state: LayerState, x: DTensor) -> _Sharing:
-    layer, mesh = state.identity, x.device_mesh
-    if switch.unsynced:
+def _share_within_group(record: CallRecord, x: DTensor) -> _Sharing:
+    state, layer, mesh = record.state, record.state.identity, x.device_mesh
+    if not record.synced:
         raise ValueError(
             f"{layer} got a DTensor inside unsynced(), but a DTensor is the batch of all ranks of its mesh; "
             "pass its .to_local(), or call the layer outside the block"
@@ -164,22 +152,22 @@ def _share_within_group(state: LayerState, x: DTensor) -> _Sharing:
             "use syncbn_adapters.torch_distributed, or pass its .to_local()"
         )
     group, grid = state.group(x.device), mesh.mesh.numpy()
-    pooled, place = np.isin(grid, group.ranks), cast("Sequence[int]", mesh.get_coordinate())
+    in_group, place = np.isin(grid, group.ranks), cast("Sequence[int]", mesh.get_coordinate())
     sharded = {
         dimension for dimension, held in enumerate(x.placements) if held.is_shard() and grid.shape[dimension] > 1
     }
-    is_within_mesh = pooled.sum() == len(group.ranks)
+    is_within_mesh = in_group.sum() == len(group.ranks)
     if is_within_mesh and not sharded:
         return _Sharing(x.placements, alone=True)
 
     def through_here(dimensions: set[int]) -> Any:
         """Which of the ranks that differ from this one only in these dimensions are in the group."""
-        return pooled[tuple(slice(None) if dimension in dimensions else at for dimension, at in enumerate(place))]
+        return in_group[tuple(slice(None) if dimension in dimensions else at for dimension, at in enumerate(place))]
 
     spanned = {dimension for dimension, size in enumerate(grid.shape) if size > 1 and through_here({dimension}).all()}
-    is_slice = sharded <= spanned and through_here(spanned).all() and through_here(spanned).size == pooled.sum()
+    is_slice = sharded <= spanned and through_here(spanned).all() and through_here(spanned).size == in_group.sum()
     # A scope that reaches out of the mesh and leaves replicas behind would pool each with different batches.
-    if not is_slice or not (pooled.all() or is_within_mesh or state.request.given is not None):
+    if not is_slice or not (in_group.all() or is_within_mesh or state.request.given is not None):
         raise ValueError(
             f"{layer} pools the batches of {list_ranks(group.ranks)}, which cuts through its input, a DTensor with "
             f"placements {x.placements} on {list_ranks(sorted(grid.flatten().tolist()))}. Give it a group that holds "

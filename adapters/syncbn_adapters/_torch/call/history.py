@@ -28,10 +28,10 @@ class History:
         """Those of one channel that this rank has put into the running statistics."""
         return self._unmasked + sum(int(count.cpu()) for count in self._under_masks.values())
 
-    def add_batch(self, x: Tensor, mask: Tensor | None) -> None:
+    def add_batch(self, positions: int, mask: Tensor | None) -> None:
         self.trained_at = _clock.now = _clock.now + 1
         if mask is None:
-            self._unmasked += x.numel() // x.shape[1]
+            self._unmasked += positions
             return
         if mask.device not in self._under_masks:
             with torch.inference_mode(False):

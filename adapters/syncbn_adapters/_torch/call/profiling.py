@@ -60,9 +60,15 @@ class Stopwatch:
 def profiled(
     function: Callable[..., _Result], group: Group, caller: Identity | str, phase: str
 ) -> Callable[..., _Result]:
-    """`function`, with its time and its waits for `group` put down to `caller`, if anybody is watching."""
-    if not stopwatches and not compat.profiler_state["_is_profiler_enabled"]:
+    """`function`, with its time and its waits for `group` put down to `caller`, if anybody is measuring."""
+    if not stopwatches and not compat.is_profiling():
         return function
+    return _measured(function, group, caller, phase)
+
+
+def _measured(
+    function: Callable[..., _Result], group: Group, caller: Identity | str, phase: str
+) -> Callable[..., _Result]:
     name = caller if isinstance(caller, str) else caller.name or caller.origin
     listening = [stopwatch for stopwatch in stopwatches if group.alone or stopwatch.rank in (None, group.rank)]
 
@@ -70,7 +76,7 @@ def profiled(
 
     def run(*arguments: Any) -> _Result:
         start = time.perf_counter()
-        with record_function(f"syncbn {phase}: {name}"), group.watched_by(waiting):
+        with record_function(f"syncbn {phase}: {name}"), group.timed_by(waiting):
             result = function(*arguments)
         for stopwatch in listening:
             stopwatch.spent[name] += time.perf_counter() - start

@@ -1,117 +1,123 @@
-"""A layer's forward calls: which one a message belongs to, and which one a recomputation repeats.
-
-A checkpoint runs its function again during the backward pass, when an unsynced() around it has long ended and other
-calls have come between. So each call leaves its record with the checkpoints that it runs in, and a recomputation takes
-the records of its own checkpoint in order.
-"""
+"""A call decides once, and writes that in its record. Its recomputations and its backward pass read the record."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from syncbn_core import SyncError
-from syncbn_core.message import Direction, Identity
+from syncbn_core.message import Direction
 
-from ..common import compat
-from ..common.checks import refuse_momentum
-from ..common.inputs import Running
-from .history import History
-from .modes import Block, switch
-
-
-class Forward:
-    """The record of one call. Its recomputations and its backward pass share it."""
-
-    __slots__ = ("moved", "number", "synced")
-
-    def __init__(self, identity: Identity, synced: bool, moved: bool) -> None:
-        identity.calls += synced
-        self.synced = synced
-        self.number = identity.calls  # among the layer's synchronised calls, and so the same on every rank
-        self.moved = moved  # false while its batch has not entered the running statistics
+from ..._sync.envelope import Envelope
+from ..._sync.group import Group
+from ..common.activation import Activation
+from ..common.checks import check_momentum
+from ..common.compat import NO_BACKWARD
+from ..common.inputs import Gradients, Inputs
+from ..step.base import Kept, Step
+from . import replay
+from .checkpoints import Span, find_place
+from .modes import Absence, Block, Masking, Unsynced, innermost, open_blocks, this_thread
+from .profiling import profiled
+from .state import LayerState, Plan
 
 
-class _Recording:
-    """One layer's calls within one checkpoint."""
+class CallRecord:
+    """Every call has one, in eval mode too. It holds no activation, since autograd's node keeps it."""
 
-    def __init__(self) -> None:
-        self.forwards: list[Forward] = []
-        self._backward: int | None = None
-        self._repeated = 0
+    absent = False
+    mask: Tensor | None = None  # from `masked`,
+    masked_by: Span | None = None  # and that block
 
-    def next_to_repeat(self, backward: int) -> Forward | None:
-        """None once they run out: an adjoint solver, say, calls its layers more often backward than forward."""
-        if backward != self._backward:  # a retained graph is recomputed in each backward pass
-            self._backward, self._repeated = backward, 0
-        self._repeated += 1
-        return self.forwards[self._repeated - 1] if self._repeated <= len(self.forwards) else None
+    in_graph = False  # then it is Dynamo's forecast, and the graph's operator begins the real one
+    in_backward = False
+    may_be_repeated = False
+    is_repeat = False
+    first: CallRecord | None = None  # the one that it repeats, if that is known
 
+    # These are settled by `prepare_forward`, for a call that takes a step.
+    number: int | None = None  # among the layer's synchronised calls, and so the same on every rank
+    moved = False  # whether its batch has entered the running statistics
+    activation: Activation | None  # the layer's own, or what it was joined with
+    eps: float
+    step: Step
+    group: Group  # one of this rank alone, if the call does not synchronise
 
-class Forwards:
-    def __init__(self, identity: Identity) -> None:
-        self._identity = identity
-        self.history = History()
-        # All that there is to go by for a recomputation whose checkpoint cannot be found.
-        self._latest_moved: bool | None = None
-        self._latest_unsynced: Block | None = None
+    def __init__(self, state: LayerState, inputs: Inputs, blocks: Sequence[Block] = ()) -> None:
+        self.state = state
+        self.synced = inputs.training
+        if blocks:
+            self.synced = inputs.training and innermost(blocks, Unsynced) is None
+            self.absent = innermost(blocks, Absence) is not None
 
-    def begin(
-        self, synced: bool, running: Running | None, x: Tensor, mask: Tensor | None
-    ) -> tuple[Forward, Direction, Running | None]:
-        """This call's record, what its message is, and the buffers that it is to move.
+    def take_mask(self, masking: Masking, x: Tensor) -> Tensor | None:
+        first = self.first
+        if first is not None and first.masked_by is masking.span:
+            masking.ask(self.state, x)  # which may draw random numbers, as it did before those that follow
+            return first.mask
+        mask = masking.mask_for(self.state, x)
+        if self.may_be_repeated:
+            self.masked_by, self.mask = masking.span, mask if mask is None else mask.clone()
+        return mask
 
-        `synced` is what the layer's mode and unsynced() say at this moment.
-        """
-        momentum = 0 if running is None else running.momentum
-        if momentum is not None and not 0 <= momentum <= 1:  # a schedule may have set it
-            refuse_momentum(self._identity, momentum)
-        moves = momentum != 0
-        backward = compat.current_backward()
-        in_backward = backward != compat.NO_BACKWARD
-        may_be_enclosed = not compat.is_forward_ad_enabled() or compat.saved_tensor_hooks(True) is not None
-        entered, repeating = compat.enclosing_checkpoints() if in_backward or may_be_enclosed else ((), None)
-        recomputing = (in_backward or repeating is not None) and self._latest_moved is not None
-        if recomputing:
-            forward = self._repeated(synced, repeating, backward)
-            # Some wrappers switch tracking off in the first forward, and count on the second.
-            running = running if moves and not forward.moved else None
-            forward.moved |= moves
+    def prepare_forward(self, inputs: Inputs, needs_grad: bool) -> tuple[Envelope, Inputs]:
+        """Its message's header, and the inputs, without the buffers if this batch has moved them already."""
+        state, first, running = self.state, self.first, inputs.running
+        plan, identity = state.plan(inputs), state.identity
+        moves = running is not None and running.momentum != 0
+        if running is not None:
+            check_momentum(identity, running.momentum)  # a schedule may have set it
+        if first is not None and first.number is not None and first.synced == self.synced:
+            self.number = first.number
         else:
-            forward = Forward(self._identity, synced, moves)
-            if not in_backward:
-                self._latest_moved = moves
-                self._latest_unsynced = switch.block or self._latest_unsynced
-        if moves and running is not None:
-            self.history.add_batch(x, mask)
-        for checkpoint in entered:
-            self._recording(checkpoint).forwards.append(forward)
-        return forward, Direction.RECOMPUTED_FORWARD if recomputing else Direction.FORWARD, running
+            self.number = identity.calls = identity.calls + self.synced
+        if self.is_repeat:  # some wrappers switch tracking off in the first forward, and count on the second
+            moves = moves and not (first or self).moved
+            inputs = inputs if moves else inputs._replace(running=None)
+        elif inputs.training and not self.in_backward:
+            state.latest_moved = moves
+        if moves:
+            (first or self).moved = True
+            state.history.add_batch(plan.positions, inputs.mask)
+        self.follow(plan, inputs)
+        direction = Direction.RECOMPUTED_FORWARD if self.is_repeat else Direction.FORWARD
+        return self.group.envelope(identity, direction, needs_grad, plan.width, self.number), inputs
 
-    def ran_in(self, checkpoint: object) -> bool:
-        return bool(self._recording(checkpoint).forwards)
+    def follow(self, plan: Plan, inputs: Inputs) -> None:
+        self.step, self.activation, self.eps = plan.step, inputs.activation, inputs.eps
+        self.group = (plan.group or self.state.join(plan)) if self.synced else self.state.solo
 
-    def _recording(self, checkpoint: object) -> _Recording:
-        recordings: dict[Forwards, _Recording] = vars(checkpoint).setdefault("_syncbn", {})
-        return recordings.get(self) or recordings.setdefault(self, _Recording())
+    def envelope(self, direction: Direction, width: int) -> Envelope:
+        """For a message of its backward pass."""
+        return self.group.envelope(self.state.identity, direction, True, width, self.number or 0)
 
-    def _repeated(self, synced: bool, checkpoint: object | None, backward: int) -> Forward:
-        # An unsynced() inside the checkpoint is entered again, and speaks for itself. One around backward() does not.
-        synced = synced or (switch.block is not None and switch.block.backward != backward)
-        recording = _Recording() if checkpoint is None else self._recording(checkpoint)
-        if not recording.forwards:
-            return Forward(self._identity, synced and self._was_outside_unsynced(), bool(self._latest_moved))
-        synced = synced and any(forward.synced for forward in recording.forwards)
-        forward = recording.next_to_repeat(backward)
-        return forward if forward is not None and forward.synced == synced else Forward(self._identity, synced, True)
+    def backward(
+        self, inputs: Inputs, statistics: Kept, y: Tensor | None, dy: Tensor, needs: Sequence[bool]
+    ) -> Gradients:
+        envelope = self.envelope(Direction.BACKWARD, dy.size(1)) if needs[0] else None
+        run = profiled(self.step.backward, self.group, self.state.identity, "backward")
+        return run(self.group, envelope, inputs, statistics, y, dy, needs)
 
-    def _was_outside_unsynced(self) -> bool:
-        block = self._latest_unsynced
-        if block is None or compat.running_node_number() >= block.end:
-            return True
-        if not self._identity.calls:
-            return False
-        raise SyncError(
-            f"{self._identity} is being recomputed, but has run both inside and outside unsynced(), and this "
-            "checkpoint wrapper does not show which call it repeats. Use torch.utils.checkpoint.checkpoint, or finish "
-            "each backward pass before entering unsynced() and put unsynced() inside the checkpointed function."
-        )
+
+def begin(state: LayerState, inputs: Inputs) -> tuple[CallRecord, Sequence[Block]]:
+    """A call's record, and the blocks that hold for it."""
+    place, training = find_place(), inputs.training
+    blocks: Sequence[Block] = ()
+    # A layer that has trained nowhere but in backward passes has nothing to repeat.
+    if place is not None and place.is_repeat and (state.latest_moved is not None or not training):
+        earlier, blocks = replay.recall(state, training, place)
+        record = CallRecord(state, inputs, blocks)
+        record.is_repeat, record.first = True, earlier and (earlier.first or earlier)
+        record.moved = bool(state.latest_moved)  # for want of a `first`
+    else:
+        state.latest_spans = ()
+        if this_thread.blocks:
+            blocks = open_blocks(state, training)
+            state.latest_spans = replay.remember(state, blocks)
+            for block in this_thread.blocks:
+                block.saw_a_call = True
+        record = CallRecord(state, inputs, blocks)
+    if place is not None:
+        record.in_backward, record.may_be_repeated = place.backward != NO_BACKWARD, bool(place.entered)
+        replay.leave(record, blocks, state, training, place)
+    return record, blocks

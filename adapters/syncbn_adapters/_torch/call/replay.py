@@ -1,103 +1,97 @@
-"""The `with` blocks that change what a layer counts, and which of them hold for a call.
+"""Which call a checkpoint's recomputation repeats, and in which blocks that ran.
 
-A checkpoint may repeat a call when the block around it has ended. So each call leaves the blocks that lie outside a
-checkpoint with that checkpoint. Those inside it are entered again, and speak for themselves.
+A checkpoint runs its function again during the backward pass, when the blocks around it may have ended and others
+begun. So each call leaves its record with the checkpoints that it runs in, and a recomputation takes the records of its
+own checkpoint in order. Blocks inside the checkpoint are entered again, and speak for themselves.
 """
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
 from syncbn_core import SyncError
-from syncbn_core.message import Identity
 
 from ..common import compat
-from ..common.inputs import Running
-from .record import Forwards
+from .checkpoints import Place, Span, prove_that_torchs_are_found
+from .modes import Block, Masking, Unsynced, open_blocks
+from .state import LayerState
 
-Observer = Callable[[Tensor, "Tensor | None", Running], None]  # of a call's input, mask and buffers
-
-
-class Circumstance:
-    """One block, from its start."""
-
-    was_in_force = False  # for any call
-
-    def __init__(self) -> None:
-        self.is_open = True
-        self.checkpoints, self.repeating = ([], None) if compat.is_compiling() else compat.enclosing_checkpoints()
-
-    def end(self) -> None:
-        self.is_open, self.checkpoints, self.repeating = False, [], None
+_SPANS_KEPT = 8  # if an older one matters, so do these, which ended later
 
 
-class Absence(Circumstance):
-    pass
+class _Recording:
+    """One layer's calls within one checkpoint."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self.around = blocks  # those that all of them ran in
+        self.records: list[Any] = []
+        self._backward: int | None = None
+        self._repeated = 0
+
+    def next_to_repeat(self, backward: int) -> Any:
+        """None once they run out: an adjoint solver, say, calls its layers more often backward than forward."""
+        if backward != self._backward:  # a retained graph is recomputed in each backward pass
+            self._backward, self._repeated = backward, 0
+        self._repeated += 1
+        return self.records[self._repeated - 1] if self._repeated <= len(self.records) else None
 
 
-class _Thread(threading.local):  # XLA replicas are threads
-    def __init__(self) -> None:
-        self.absences: list[Absence] = []
+def _recordings(checkpoint: object) -> dict[tuple[LayerState, bool], _Recording]:
+    recordings: dict[tuple[LayerState, bool], _Recording] = vars(checkpoint).setdefault("_syncbn", {})
+    return recordings
 
 
-this_thread = _Thread()
+def leave(record: object, blocks: Sequence[Block], state: LayerState, training: bool, place: Place) -> None:
+    for checkpoint in place.entered:
+        recording = _recordings(checkpoint).setdefault((state, training), _Recording(blocks))
+        recording.around = [block for block in recording.around if block in blocks]
+        recording.records.append(record)
 
 
-class Circumstances:
-    """Those of one layer."""
+def recall(state: LayerState, training: bool, place: Place) -> tuple[Any, list[Block]]:
+    """The record of the call that is being repeated, if it is known, and the blocks that hold."""
+    again = [block for block in open_blocks(state, training) if place.is_same_repeat(block.place)]
+    recording = None if place.repeating is None else _recordings(place.repeating).get((state, training))
+    if recording is None:
+        prove_that_torchs_are_found()
+        return None, [*_deduce(state, training, {type(block) for block in again}), *again]
+    return recording.next_to_repeat(place.backward), [*recording.around, *again]
 
-    def __init__(self, identity: Identity, forwards: Forwards) -> None:
-        self.may_matter = False  # until the layer first meets one, which spares the usual call all of this
-        self.maskings: list[Circumstance] = []
-        self.observer: Observer | None = None  # while `recalibrate` runs
-        self._identity = identity
-        self._forwards = forwards
-        self._latest: list[weakref.ref[Circumstance]] = []
 
-    def open_now(self) -> list[Circumstance]:
-        return [*this_thread.absences, *self.maskings]
+# ---- Wrappers that hide their calls
 
-    def in_force(self) -> list[Circumstance]:
-        """For the call that is being made, or that it repeats. The innermost of each kind comes last."""
-        blocks = self.open_now()
-        if not blocks and not self.may_matter:
-            return blocks
-        self.may_matter = True
-        in_backward = compat.current_backward() != compat.NO_BACKWARD
-        may_be_enclosed = not compat.is_forward_ad_enabled() or compat.saved_tensor_hooks(True) is not None
-        entered, repeating = compat.enclosing_checkpoints() if in_backward or may_be_enclosed else ([], None)
-        if repeating is not None and (self in _records(repeating) or self._forwards.ran_in(repeating)):
-            blocks = [*_records(repeating).get(self, ()), *(block for block in blocks if block.repeating is repeating)]
-        elif repeating is not None or in_backward:
-            latest = [block for reference in self._latest if (block := reference()) is not None and block.is_open]
-            if len(latest) < len(self._latest):
-                raise self._too_late("this checkpoint wrapper does not show which call it repeats")
-            blocks = [*latest, *(block for block in blocks if block not in latest)]
+
+def remember(state: LayerState, blocks: Sequence[Block]) -> Sequence[Span]:
+    spans = [block.span for block in blocks if block.span is not None]
+    state.recent_spans = [*(span for span in state.recent_spans if span not in spans), *spans][-_SPANS_KEPT:]
+    return spans
+
+
+def _deduce(state: LayerState, training: bool, entered_again: set[type]) -> list[Block]:
+    """From when the running node was made. Without one, the layer's latest call is taken to be the one repeated."""
+    node, blocks = compat.running_node_number(), []
+    for span in state.latest_spans if node is None else [span for span in state.recent_spans if node < span.end]:
+        if span.kind in entered_again or not (training or span.kind is Masking):
+            continue
+        if span.block is not None:
+            blocks += [span.block] if node is None or span.start <= node else []
+        elif span.kind is not Unsynced:
+            raise too_late(state, "this checkpoint wrapper does not show which call it repeats")
+        elif not state.identity.calls:
+            blocks.append(Unsynced())
         else:
-            self._latest = [weakref.ref(block) for block in blocks]
-        for block in blocks:
-            block.was_in_force = True
-        for checkpoint in entered:
-            _records(checkpoint)[self] = [block for block in blocks if checkpoint not in block.checkpoints]
-        return blocks
-
-    def check_graph(self) -> None:
-        """A compiled graph was chosen by the blocks that are open, which must therefore be the ones in force."""
-        if list(map(type, self.in_force())) != list(map(type, self.open_now())):
-            raise self._too_late("a checkpoint around torch.compile cannot bring that block back")
-
-    def _too_late(self, obstacle: str) -> SyncError:
-        return SyncError(
-            f"{self._identity} is being recomputed outside the absent() or masked() of its forward pass, and "
-            f"{obstacle}. Call backward() inside the block, or put the block inside the checkpointed function."
-        )
+            raise SyncError(
+                f"{state.identity} is being recomputed, but has run both inside and outside unsynced(), and this "
+                "checkpoint wrapper does not show which call it repeats. Use torch.utils.checkpoint.checkpoint, or "
+                "finish each backward pass before entering unsynced() and put unsynced() inside the checkpointed "
+                "function."
+            )
+    return blocks
 
 
-def _records(checkpoint: Any) -> dict[Circumstances, list[Circumstance]]:
-    records: dict[Circumstances, list[Circumstance]] = vars(checkpoint).setdefault("_syncbn_circumstances", {})
-    return records
+def too_late(state: LayerState, obstacle: str) -> SyncError:
+    return SyncError(
+        f"{state.identity} is being recomputed outside the absent() or masked() of its forward pass, or inside "
+        f"another, and {obstacle}. Call backward() inside the block, or put the block inside the checkpointed function."
+    )

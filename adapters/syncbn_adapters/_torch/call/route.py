@@ -1,79 +1,56 @@
-"""From a layer's call to the path that serves it: eval, tracing, torch.compile or the eager operator."""
+"""From an ordinary call to the path that serves it: the eager step, a graph's operators, eval mode or plain torch."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from ..common import compat
-from ..common.activation import Activation, activate
-from ..common.checks import check_extras, check_input, is_dtensor
-from ..common.compat import CAN_COMPILE, is_compiling
-from ..common.inputs import Running
+from ..common.activation import activate
+from ..common.checks import check_inputs, check_transforms, is_dtensor
+from ..common.inputs import Inputs
+from ..common.layout import holds_its_values
 from ..common.plain import plain_batch_norm
 from .dtensor import run_on_local_tensors
 from .eager import train_eagerly
 from .evaluate import evaluate
-from .modes import switch
-from .state import LayerState
+from .record import CallRecord
 
-_train_outside_graph = compat.outside_graphs(train_eagerly)
-_train = train_eagerly if CAN_COMPILE else _train_outside_graph
-_run_on_local_tensors = compat.outside_graphs(run_on_local_tensors)
-if CAN_COMPILE:
-    from .compiled import train_in_graph
+if compat.CAN_COMPILE:
+    from .compiled import checked_in_graph, train_in_graph
 
 
-def sync_batch_norm(
-    state: LayerState,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running | None,
-    training: bool,
-    eps: float,
-    mask: Tensor | None,
-    residual: Tensor | None,
-    activation: Activation | None,
-) -> Tensor:
-    """With `training` false it uses `running`, or this rank's batch where there are no running statistics."""
-    tracing, compiling = torch.jit.is_tracing(), is_compiling()
-    is_bare = training and mask is None and residual is None and not tracing and not compiling and type(x) is Tensor
-    if is_bare and x.numel() and not x.is_meta and not compat.dispatch_modes():  # the usual call; its plan checks it
-        return _train(state, x, weight, bias, None, None, running, eps, activation, not switch.unsynced)
+def route(record: CallRecord, inputs: Inputs) -> Tensor:
+    x, weight, bias, residual, mask, activation, running, eps, training = inputs
+    tracing, compiling = torch.jit.is_tracing(), compat.is_compiling()
+    is_bare = training and residual is None and not (tracing or compiling or record.in_graph) and type(x) is Tensor
+    if is_bare and x.numel() and not (x.is_meta or compat.dispatch_modes() or compat.is_under_a_transform()):
+        return train_eagerly(record, inputs)  # the usual call, which its plan checks
+    state = record.state
     if not tracing:  # the tracer turns sizes into tensors, and warns of every test on them
-        vectors = (weight, bias) if running is None else (weight, bias, running.mean, running.var)
-        check_input(state.identity, x, vectors, eps)
-        if mask is not None or residual is not None:
-            check_extras(state.identity, x, mask, residual, activation is not None)
+        check_inputs(state.identity, inputs)
+    is_traced = tracing or _leaves_this_process(x, compiling)
     if is_dtensor(x):
-        arguments = state, x, weight, bias, running, training, eps, mask, residual, activation
-        return _run_on_local_tensors(sync_batch_norm, *arguments, tracing or _leaves_this_process(x, compiling))
+        return run_on_local_tensors(route, record, inputs, is_traced)
     if not training and running is not None:
         if not compiling:
-            state.seen.add(x.dim() if mask is None and residual is None else None)
+            state.note_use(inputs)
+        elif record.in_graph and state.was_masked and torch.is_grad_enabled() and not is_traced:
+            running = checked_in_graph(state, running)
         y = evaluate(x, weight, bias, running, eps, mask)
-    elif tracing or _leaves_this_process(x, compiling) or not x.shape[1] or _evaluates_under_a_transform(training):
+    # torch.func and forward-mode AD cannot see through our operator, and need not where it would send nothing.
+    elif is_traced or not x.shape[1] or (not (training or compiling) and compat.is_under_a_transform()):
         mean, var, counter, momentum = running or (None, None, None, None)
         y = plain_batch_norm(x, mean, var, counter, weight, bias, True, momentum, eps, mask)
     else:
-        train = _train
-        if compiling:
-            train = _train_outside_graph if state.runtime.is_lazy else train_in_graph
-        synced = training and not switch.unsynced
+        train = train_in_graph if record.in_graph else _train_outside_graph if compiling else _train_with_care
         if residual is None or residual.dtype == x.dtype:
-            return train(state, x, weight, bias, residual, mask, running, eps, activation, synced)
-        y = train(state, x, weight, bias, None, mask, running, eps, None, synced)  # the sum has a wider dtype
+            return train(record, inputs)
+        y = train(record, inputs._replace(residual=None, activation=None))  # the sum has a wider dtype
     if residual is not None:
         y = y + residual
     return y if activation is None else activate(y, *activation)
-
-
-def _evaluates_under_a_transform(training: bool) -> bool:
-    """torch.func and forward-mode AD cannot see through our operator, and need not where it would send nothing."""
-    if training or is_compiling():
-        return False
-    return compat.is_under_functorch() or compat.forward_ad_state["_current_level"] >= 0
 
 
 def _leaves_this_process(x: Tensor, compiling: bool) -> bool:
@@ -83,3 +60,30 @@ def _leaves_this_process(x: Tensor, compiling: bool) -> bool:
     if compat.dispatch_modes() and compat.is_recorded_by_make_fx():
         return True  # such a tracer would see our outputs allocated, but not written
     return x.is_meta or compat.is_fake(x)
+
+
+def _train_with_care(record: CallRecord, inputs: Inputs) -> Tensor:
+    """For subclasses, transforms and dispatch modes."""
+    operands = inputs.x, inputs.residual
+    if (type(inputs.x) is not Tensor or inputs.residual is not None) and has_torch_function(operands):
+        # A subclass such as MONAI's then gives the result its class and metadata, as it does for F.batch_norm.
+        def batch_norm(x: Tensor, residual: Tensor | None) -> Tensor:
+            x, residual = _undressed(x), residual if residual is None else _undressed(residual)
+            return _train_with_care(record, inputs._replace(x=x, residual=residual))
+
+        return handle_torch_function(batch_norm, operands, *operands)
+    if compat.is_under_a_transform():
+        check_transforms(record.state.identity, *inputs[:4])
+    if compat.dispatch_modes() and compat.saved_tensor_hooks(True) is not None:
+        # A selective checkpoint replays results by their order, and a recomputation lacks those of a first call.
+        with compat.without_dispatch_modes():
+            return train_eagerly(record, inputs)
+    return train_eagerly(record, inputs)
+
+
+_train_outside_graph = compat.outside_graphs(_train_with_care)
+
+
+def _undressed(tensor: Tensor) -> Tensor:
+    """Otherwise the subclass would be saved for backward, and see each operation there."""
+    return tensor.as_subclass(Tensor) if type(tensor) is not Tensor and holds_its_values(tensor) else tensor

@@ -14,71 +14,74 @@ from syncbn_core.message import Direction
 from syncbn_core.moments import inverse_std
 
 from ..common.activation import activate, pull_back
-from ..common.inputs import Activated, Gradients
-from ..step.base import Call
+from ..common.inputs import Gradients, Inputs
+from ..step.base import Kept
 from ..step.passes.base import beside
 from ..step.reducers.device import DeviceReducer
 from ..step.reducers.host import HostReducer
+from .record import CallRecord
 
 
 class _GroupSum(torch.autograd.Function):
     """Two vectors summed over the group. Every rank's loss uses the sums, so the gradient is the same operation."""
 
     @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor, call: Call, direction: Direction) -> tuple[Tensor, Tensor]:
-        ctx.call = call
-        envelope = call.group.envelope(call.identity, direction, True, len(first), call.number)
+    def forward(
+        ctx: Any, first: Tensor, second: Tensor, record: CallRecord, direction: Direction
+    ) -> tuple[Tensor, Tensor]:
+        ctx.record = record
+        envelope = record.envelope(direction, len(first))
         reducer = (HostReducer if first.is_cpu else DeviceReducer)(first.dtype)
-        sums = reducer.sum_over_group(call.group, envelope, GradientSums(first, second))
+        sums = reducer.sum_over_group(record.group, envelope, GradientSums(first, second))
         return sums[0].to(first.dtype, copy=True), sums[1].to(first.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
-        return (*_GroupSum.apply(first, second, ctx.call, Direction.SECOND_BACKWARD), None, None)
+        return (*_GroupSum.apply(first, second, ctx.record, Direction.SECOND_BACKWARD), None, None)
 
 
 def differentiable_backward(
-    call: Call,
-    dy: Tensor,
-    x: Tensor,
-    mask: Tensor | None,
-    weight: Tensor | None,
+    record: CallRecord,
+    inputs: Inputs,
     bias: Tensor | None,
-    activated: Activated | None,
-    statistics: Tensor,
+    statistics: Kept,
+    y: Tensor | None,
+    dy: Tensor,
     needs: tuple[bool, ...],
 ) -> Gradients:
+    """`bias` is the parameter itself, whereas that of `inputs` has the values that it had in forward."""
+    x, weight, _, residual, mask, activation = inputs[:6]
     needs_input, needs_weight, needs_bias, needs_residual = needs[:4]
-    count, mean, invstd, _, drift = beside(x, statistics)
+    count, mean, invstd, _, drift = beside(x, record.step.as_rows(statistics))
     channels = Channels(x, 1, mask)
     centred = channels.keep(widen(x) - channels.spread(mean))
     if x.dtype == torch.float64:  # `drift` is the mean of `centred`, which is zero but for rounding to float32
         drift = torch.zeros_like(mean)
     if needs_input:
         # The saved statistics are constants. Take them again as functions of x; about the saved mean nothing cancels.
-        totals = _group_sum(call, channels.sum(centred), channels.sum(centred * centred))
+        totals = _group_sum(record, channels.sum(centred), channels.sum(centred * centred))
         drift, spread = (total / at_least_one(count) for total in totals)
-        invstd = inverse_std(spread - drift * drift, call.eps)
+        invstd = inverse_std(spread - drift * drift, record.eps)
     gain = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
-    if activated is not None:
+    if activation is not None:
         with torch.no_grad():
-            z = call.step.activations_input(x, mask, statistics, activated).detach()
-        if activated.activation.is_curved:
+            z = record.step.activations_input(inputs, statistics, y).detach()
+        if activation.is_curved:
             # The values stay those of forward, so that none changes sides at a kink. This gives them their history.
             traced = channels.keep(centred - channels.spread(drift)) * channels.spread(invstd * gain)
             traced = channels.keep(traced if bias is None else traced + channels.spread(bias))
-            traced = traced if activated.residual is None else traced + activated.residual
+            traced = traced if residual is None else traced + residual
             z = z + (traced - traced.detach()).to(z.dtype)
-            [dy] = torch.autograd.grad(activate(z, *activated.activation), z, dy, create_graph=True)
+            [dy] = torch.autograd.grad(activate(z, *activation), z, dy, create_graph=True)
         else:
-            dy = pull_back(dy, z, *activated.activation)
+            dy = pull_back(dy, z, *activation)
     sums = local_gradient_sums(dy, centred, drift, mask=mask)
     dx = None
     if needs_input:
         # The weight goes in before the sum, so that its second derivative is this rank's share too.
-        pooled = GradientSums(*_group_sum(call, sums.dy * gain, sums.dy_centred * gain))
+        of_group = GradientSums(*_group_sum(record, sums.dy * gain, sums.dy_centred * gain))
         weighted = channels.keep(widen(dy)) * channels.spread(gain)
-        factors = gradient_factors(pooled, count, invstd, invstd)
+        factors = gradient_factors(of_group, count, invstd, invstd)
         dx = apply_gradient_factors(weighted, centred, drift, factors, channels).to(x.dtype)
     return (
         dx,
@@ -88,6 +91,6 @@ def differentiable_backward(
     )
 
 
-def _group_sum(call: Call, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    sums: tuple[Tensor, Tensor] = _GroupSum.apply(first, second, call, Direction.BACKWARD_WITH_CREATE_GRAPH)
+def _group_sum(record: CallRecord, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    sums: tuple[Tensor, Tensor] = _GroupSum.apply(first, second, record, Direction.BACKWARD_WITH_CREATE_GRAPH)
     return sums

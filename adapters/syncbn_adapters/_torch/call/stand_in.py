@@ -16,7 +16,7 @@ from torch import Tensor
 from syncbn_core import SyncError
 from syncbn_core.message import Identity
 
-from .replay import Absence, this_thread
+from .modes import Absence, this_thread
 
 _READING_AHEAD = "Put whatever reads ahead inside, as in until_all_done(prefetch(loader))."
 
@@ -38,7 +38,7 @@ class NoWeight(float):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         steps = [argument._step for argument in args if isinstance(argument, cls)]
-        is_astray = any(not step.was_in_force and step not in this_thread.absences for step in steps)
+        is_astray = any(not step.saw_a_call and step not in this_thread.blocks for step in steps)
         if is_astray and any(isinstance(argument, Tensor) and argument.requires_grad for argument in args):
             raise SyncError(
                 "a batch that until_all_done repeated has been trained on after the loop had moved on, or in another "

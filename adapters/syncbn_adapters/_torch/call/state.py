@@ -1,4 +1,4 @@
-"""What a layer has beside torch's own attributes: its description, which is pickled, and its plans."""
+"""What a layer has beside torch's own attributes: its description, which is pickled, and what its calls share."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import itertools
 import os
 import sys
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from syncbn_core.collective import Runtime, UsersGroup
+from syncbn_core.collective import Runtime, UsersGroup, World
 from syncbn_core.message import Identity
 from syncbn_core.scope import Scope, check_divides, check_scope
 from syncbn_core.settings import read_settings
@@ -21,19 +22,30 @@ from ..._sync.group import Group
 from ..._sync.setup.groups import Request, find_group
 from ..common.activation import Activation
 from ..common.advice import ADVICE
-from ..common.checks import check_input
-from ..common.compat import is_lazy_zero
-from ..common.inputs import Running
-from ..step.choose import Plan, check_available, choose_step
-from .record import Forwards
-from .replay import Circumstances
-from .saved_outputs import Recomputer
+from ..common.checks import check_inputs
+from ..common.inputs import Inputs, Running
+from ..common.layout import kind_of
+from ..step.base import Step
+from ..step.choose import check_available, choose_step
+from .checkpoints import Span
+from .history import History
 
 _FORMAT = 3  # of `LayerState.saved()`, which pickles hold
 _MOST_PLANS = 32  # for each layer
 
 _numbers = itertools.count()
 _states: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDictionary()
+
+
+class Plan:
+    """What is worked out once for each kind of inputs: that they pass the checks, their step and their group."""
+
+    __slots__ = ("device", "group", "positions", "step", "width", "world")
+
+    def __init__(self, step: Step, world: World | None, x: Tensor) -> None:
+        self.step, self.world, self.device = step, world, x.device
+        self.width, self.positions = x.shape[1], x.numel() // x.shape[1]
+        self.group: Group | None = None  # until a call synchronises, since finding it may take every rank
 
 
 class LayerState:
@@ -60,13 +72,20 @@ class LayerState:
         self.identity = Identity(name or path, origin)
         self.activation = activation  # the layer's own
         self.fused = fused  # whether `fuse` lets it take in one that follows it
-        self.recomputer = Recomputer() if recompute else None
+        self.recompute = recompute
+        self.output_was_compared = False  # with the one that was made again
         self.solo = Group((0,), 0, settings)
-        self.forwards = Forwards(self.identity)
-        self.circumstances = Circumstances(self.identity, self.forwards)
+        self.history = History()
+        self.observer: Callable[[Tensor, Tensor | None, Running], None] | None = None  # while `recalibrate` runs
+        self.masked_as: dict[tuple[int, int], str] = {}  # its name in each open `masked` block
+        self.was_masked = False
+        # All that there is to go by under a checkpoint wrapper that hides its calls.
+        self.latest_moved: bool | None = None
+        self.latest_spans: Sequence[Span] = ()
+        self.recent_spans: Sequence[Span] = ()
         self.seen: set[int | None] = set()  # input ranks, for `revert`; None stands for a mask or a residual
         self.is_bypassed = False  # by the forward of a converted subclass
-        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._plans: dict[object, Plan] = {}
         number = next(_numbers)
         _states[number] = self
         # To torch.compile a tensor is an input, whereas a name or a number would recompile for each layer.
@@ -77,40 +96,29 @@ class LayerState:
     def of(ticket: Tensor) -> LayerState:
         return _states[ticket.tolist()[0]]
 
-    def plan(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running: Running | None,
-        eps: float,
-    ) -> Plan:
-        """Looked up by all that it depends on. `.to()` and FSDP change a tensor in place, so identity would not do."""
-        vectors = (weight, bias) if running is None else (weight, bias, *running[:3])
+    def plan(self, inputs: Inputs) -> Plan:
         try:
-            traits: list[object] = [x.shape, x.stride(), x.dtype, x.device, x.layout, type(x), mask is None, eps]
-        except RuntimeError:  # it has no shape or no strides
-            check_input(self.identity, x, (), eps)
+            kind = kind_of(inputs)
+        except (AttributeError, RuntimeError):  # one is no tensor, or has no strides
+            check_inputs(self.identity, inputs)
             raise
-        traits += x.is_neg(), is_lazy_zero(x)
-        for v in vectors:
-            traits += (None,) if v is None else (v.shape, v.is_contiguous(), v.dtype, v.device, type(v), v.is_neg())
-        key, world = tuple(traits), self.runtime.world()
-        plan = self._plans.get(key)
+        plan, world = self._plans.get(kind), self.runtime.world()
         if plan is None or plan.world is not world or (plan.group is not None and plan.group.is_closed):
-            check_input(self.identity, x, vectors[:4], eps)
+            check_inputs(self.identity, inputs)
+            self.note_use(inputs)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            step = choose_step(self.request.settings.kernels, x, mask is not None, weight, bias, running)
-            plan = self._plans[key] = Plan(step, world, x.is_cpu)
+            plan = self._plans[kind] = Plan(choose_step(self.request.settings.kernels, inputs), world, inputs.x)
         return plan
+
+    def note_use(self, inputs: Inputs) -> None:
+        self.seen.add(inputs.x.dim() if inputs.mask is None and inputs.residual is None else None)
 
     def plans(self) -> list[Plan]:
         return list(self._plans.values())
 
-    def join(self, plan: Plan, device: torch.device) -> Group:
-        plan.group = self.group(device)
+    def join(self, plan: Plan) -> Group:
+        plan.group = self.group(plan.device)
         return plan.group
 
     def group(self, device: torch.device) -> Group:
@@ -126,7 +134,7 @@ class LayerState:
             "origin": self.identity.origin,
             "activation": self.activation and tuple(self.activation),
             "fused": self.fused,
-            "recompute": self.recomputer is not None,
+            "recompute": self.recompute,
             "seen": list(self.seen),
         }
 

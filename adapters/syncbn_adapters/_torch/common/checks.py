@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from syncbn_core.arrays import check_mask
 from syncbn_core.message import Identity
 
 from . import compat
+from .inputs import Inputs
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -25,8 +26,9 @@ def is_dtensor(tensor: object) -> bool:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def check_input(layer: Identity, x: Tensor, vectors: tuple[Tensor | None, ...], eps: float) -> None:
+def check_inputs(layer: Identity, inputs: Inputs) -> None:
     """As in torch, the layer is as wide as its tensors, whatever `num_features` says."""
+    x, weight, bias, residual, mask, activation, running, eps, _ = inputs
     if not isinstance(x, Tensor):
         raise TypeError(f"{layer} got a {type(x).__name__}, not a tensor; convert it with torch.as_tensor()")
     if x.is_nested:
@@ -47,6 +49,7 @@ def check_input(layer: Identity, x: Tensor, vectors: tuple[Tensor | None, ...], 
     if not 0 <= eps < math.inf:
         raise ValueError(f"{layer} has eps={eps}; set it to a small positive number such as 1e-5")
     device, width = x.device, shape[1]
+    vectors = (weight, bias) if running is None else (weight, bias, running.mean, running.var)
     for vector in vectors:
         if vector is not None and (vector.device != device or vector.shape != (width,)):
             raise ValueError(_describe_misfit(layer, x, [vector for vector in vectors if vector is not None]))
@@ -55,6 +58,8 @@ def check_input(layer: Identity, x: Tensor, vectors: tuple[Tensor | None, ...], 
                 f"{layer} has DTensor parameters or buffers, but got a plain tensor; wrap it with "
                 "DTensor.from_local(), or under FSDP call the module that was sharded"
             )
+    if mask is not None or residual is not None:
+        check_extras(layer, x, mask, residual, activation is not None)
 
 
 def _describe_misfit(layer: Identity, x: Tensor, vectors: list[Tensor]) -> str:
@@ -87,11 +92,12 @@ def check_transforms(layer: Identity, *inputs: Tensor | None) -> None:
     )
 
 
-def refuse_momentum(layer: object, momentum: object) -> NoReturn:
-    raise ValueError(
-        f"{layer} has momentum={momentum}, which would ruin its running statistics. It is the weight of a new batch: "
-        "give it a number from 0 to 1, or None for the plain average."
-    )
+def check_momentum(layer: object, momentum: Any) -> None:
+    if momentum is not None and not 0 <= momentum <= 1:
+        raise ValueError(
+            f"{layer} has momentum={momentum}, which would ruin its running statistics. It is the weight of a new "
+            "batch: give it a number from 0 to 1, or None for the plain average."
+        )
 
 
 def refuse_batched_gradient(layer: Identity) -> NoReturn:

@@ -1,38 +1,58 @@
-"""What torch does not publish, and what differs between its versions.
+"""Every name that torch does not publish, and what differs between its versions.
 
+One that a new torch lacks does not break the import: only the feature that uses it fails, and says why.
 The CPU calls were tried on torch 2.1, 2.6, 2.9, 2.13 and 2.14, and those of the compiler from 2.6 on.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.autograd.function import FunctionCtx
-from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
-from torch.nn.modules import module as all_modules
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+
+if TYPE_CHECKING:
+    AnyBatchNorm = nn.modules.batchnorm._BatchNorm
+else:
+    AnyBatchNorm = nn.BatchNorm2d.__base__
+AnyInstanceNorm: Any = nn.InstanceNorm2d.__base__
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _private(path: str, otherwise: Callable[..., Any] | None = None) -> Any:
+    """torch's function at this path. Where there is none, `otherwise`, or one that explains itself when called."""
+
+    def missing(*_: object) -> None:
+        raise RuntimeError(
+            f"this feature of syncbn needs torch.{path}, which torch {torch.__version__} lacks. Upgrade syncbn, or "
+            "use an earlier torch."
+        )
+
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise or missing
+
 
 CPU_LACKS_HALF = torch.__version__ < "2.2"
 
 # ---- Tensors
 
-is_lazy_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
-is_view: Callable[[Tensor], bool] = Tensor._is_view
-is_batched: Callable[[Tensor], bool] = torch._C._functorch.is_batchedtensor
-is_legacy_batched: Callable[[Tensor], bool] = getattr(torch._C._functorch, "is_legacy_batchedtensor", is_batched)  # 2.1
-without_subclass_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+is_lazy_zero: Callable[[Tensor], bool] = _private("Tensor._is_zerotensor")
+is_view: Callable[[Tensor], bool] = _private("Tensor._is_view")
+is_batched: Callable[[Tensor], bool] = _private("_C._functorch.is_batchedtensor")
+is_legacy_batched: Callable[[Tensor], bool] = _private("_C._functorch.is_legacy_batchedtensor", is_batched)  # not 2.1
+without_subclass_overrides: Callable[[], Any] = _private("_C.DisableTorchFunctionSubclass")
+_is_alias: Callable[[Tensor, Tensor], bool] = _private("_C._is_alias_of")
 
 
 def version(tensor: Tensor) -> int:
@@ -44,28 +64,55 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def shares_memory(tensor: Tensor, whole: Tensor) -> bool:
-    if is_compiling():  # Dynamo follows views only
-        return tensor._base is whole
-    return bool(torch._C._is_alias_of(tensor, whole))  # type: ignore[attr-defined]
+    return tensor._base is whole if is_compiling() else _is_alias(tensor, whole)  # Dynamo follows views only
 
 
 # ---- Modules
 
 
+class BatchNormOfAnyRank(nn.BatchNorm2d):
+    """The base of our layer, with the private methods of torch's that it replaces."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Any rank from two up will do, unless a converted class says otherwise."""
+
+    def _replicate_for_data_parallel(self) -> Any:
+        if self.training:
+            warnings.warn(
+                "nn.DataParallel's replicas are not ranks, so syncbn does not synchronise them. "
+                "Use DistributedDataParallel, with one process for each device.",
+                stacklevel=2,
+            )
+        return super()._replicate_for_data_parallel()
+
+
+NOT_PICKLED = "_compiled_call_impl"  # of a module's attributes
+METHOD_OF_TORCHS_SYNC_LAYER = "_check_non_zero_input_channels"  # the one that its subclasses may call
+
+
+def check_input_dim(layer: AnyBatchNorm, x: Tensor) -> None:
+    layer._check_input_dim(x)
+
+
+def children_by_name(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, with each name of a child that has several."""
+    return module._modules
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
 def is_called_as_it_is(module: nn.Module) -> bool:
     """Whether calling it runs its class's `forward` and nothing else."""
+    all_modules = nn.modules.module
     return not (
-        module._forward_pre_hooks
-        or module._forward_hooks
+        has_forward_hooks(module)
         or module._backward_pre_hooks
         or module._backward_hooks
         or all_modules._global_forward_pre_hooks
@@ -81,12 +128,26 @@ def is_called_as_it_is(module: nn.Module) -> bool:
 # ---- Tracers and the compiler
 
 CAN_COMPILE = torch.__version__ >= "2.6"  # older versions break the graph around the eager operator
-is_compiling: Callable[[], bool] = torch.compiler.is_compiling if CAN_COMPILE else lambda: False
-dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-without_dispatch_modes: Callable[[], AbstractContextManager[object]] = _disable_current_modes
-is_under_functorch: Callable[[], bool] = torch._C._are_functorch_transforms_active
-profiler_state: dict[str, bool] = vars(torch.autograd.profiler)  # has "_is_profiler_enabled"
-forward_ad_state: dict[str, int] = vars(forward_ad)  # its "_current_level" is -1 outside forward-mode AD
+is_compiling: Callable[[], bool] = _private("compiler.is_compiling", _private("_utils.is_compiling"))
+dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack")
+without_dispatch_modes: Callable[[], AbstractContextManager[object]] = _private(
+    "utils._python_dispatch._disable_current_modes"
+)
+is_under_functorch: Callable[[], bool] = _private("_C._are_functorch_transforms_active")
+
+
+def outside_graphs(function: _Function) -> _Function:
+    """As torch.compiler.disable, without importing Dynamo."""
+    return cast(_Function, _private("_disable_dynamo", torch.compiler.disable)(function))
+
+
+def is_under_a_transform() -> bool:
+    """torch.func or forward-mode AD."""
+    return is_under_functorch() or forward_ad._current_level >= 0
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def is_exporting() -> bool:
@@ -95,12 +156,17 @@ def is_exporting() -> bool:
 
 
 def is_recorded_by_make_fx() -> bool:
-    return any(isinstance(mode, ProxyTorchDispatchMode) for mode in _get_current_dispatch_mode_stack())
+    from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(isinstance(mode, ProxyTorchDispatchMode) for mode in modes)
 
 
-def outside_graphs(function: _Function) -> _Function:
-    """As torch.compiler.disable, without importing Dynamo."""
-    return cast(_Function, torch._disable_dynamo(function))
+def current_tracer() -> Any:
+    """The one that is making a compiled graph, or None."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return getattr(get_proxy_mode(), "tracer", None)
 
 
 def without_the_compiler() -> AbstractContextManager[object]:
@@ -108,8 +174,9 @@ def without_the_compiler() -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if CAN_COMPILE and "torch._dynamo" in sys.modules else nullcontext()
 
 
+@functools.cache
 def never_drop(operator: Any) -> None:
-    from torch._higher_order_ops.effects import _EffectType, _register_effectful_op  # not in 2.1
+    from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
     _register_effectful_op(operator, _EffectType.ORDERED)
 
@@ -117,26 +184,32 @@ def never_drop(operator: Any) -> None:
 # ---- Autograd
 
 NO_BACKWARD = -1
-current_backward: Callable[[], int] = torch._C._current_graph_task_id  # the number of the running backward pass
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # autograd numbers its nodes as it makes them
-
-# Quick signs of a checkpoint. A Function's forward switches forward-mode AD off, and the other kind sets hooks.
-is_forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
-saved_tensor_hooks: Callable[[bool], object | None] = getattr(
-    torch._C._autograd,
-    "_top_saved_tensors_default_hooks",
+current_backward: Callable[[], int] = _private("_C._current_graph_task_id")  # the number of the running backward pass
+next_node_number: Callable[[], int] = _private("autograd._get_sequence_nr")  # nodes are numbered as they are made
+is_forward_ad_enabled: Callable[[], bool] = _private("_C._is_fwd_grad_enabled")
+saved_tensor_hooks: Callable[[bool], object | None] = _private(
+    "_C._autograd._top_saved_tensors_default_hooks",
     lambda _: "unknown",  # 2.6 lacks it
 )
-_TORCH_CHECKPOINT = vars(torch.utils.checkpoint)
+_running_node: Callable[[], Any] = _private("_C._current_autograd_node")
+SHOWS_SAVED_TENSORS = hasattr(_private("_C._autograd.SavedTensor"), "data")  # from 2.10 on
+
+
+def running_node_number() -> int | None:
+    """That of the node which the backward pass has reached. A leaf's has none, and final callbacks have no node."""
+    node = _running_node()
+    return None if node is None or hasattr(node, "variable") else int(node._sequence_nr())
+
+
+def is_checkpoint_frame(value: object) -> bool:
+    """Whether it is the object that a non-reentrant checkpoint keeps from its forward pass to its recomputation."""
+    return type(value) is getattr(torch.utils.checkpoint, "_CheckpointFrame", None)  # `checkpoints.py` proves it
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """Function.apply without its Python half, which only serves torch.func and costs a tenth of a small layer."""
     apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
-
-
-SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")  # from 2.10 on
 
 
 def can_replace_saved_tensors() -> bool:
@@ -159,47 +232,6 @@ def _slot_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def running_node_number() -> int:
-    """That of the node which the backward pass has reached. Its final callbacks come after every node."""
-    node = torch._C._current_autograd_node()
-    return next_node_number() if node is None else int(node._sequence_nr())
-
-
-def enclosing_checkpoints() -> tuple[list[object], object | None]:
-    """The checkpoints that may repeat the caller later, and the one that is repeating it now, if any.
-
-    Each is the object that lasts from its forward pass to its recomputation: the context of an autograd Function,
-    which is how every library's reentrant wrapper is built, or the frame of torch's non-reentrant one. Nothing but the
-    Python stack leads to them.
-    """
-    entered: list[object] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        name = frame.f_code.co_name
-        if name == "forward" or name == "backward":
-            context = _function_context(frame)
-            if context is not None and name == "backward":
-                return entered, context
-            if context is not None:
-                entered.append(context)
-        elif frame.f_globals is _TORCH_CHECKPOINT:
-            if name == "unpack_hook":
-                return entered, frame.f_locals.get("frame")
-            generator: Any = frame.f_locals.get("gen") if "gen" in frame.f_code.co_varnames else None
-            if generator is not None and "new_frame" in generator.gi_frame.f_locals:
-                entered.append(generator.gi_frame.f_locals["new_frame"])
-        frame = frame.f_back
-    return entered, None
-
-
-def _function_context(frame: FrameType) -> FunctionCtx | None:
-    code = frame.f_code
-    if not code.co_argcount or code.co_varnames[0] == "self":  # reading a frame's locals is slow
-        return None
-    first = frame.f_locals.get(code.co_varnames[0])
-    return first if isinstance(first, FunctionCtx) else None
-
-
 # ---- CUDA, tried on a GPU with torch 2.11
 
 
@@ -219,7 +251,7 @@ def has_one_pass_backward() -> bool:
 
 
 def process_groups() -> Any:
-    """torch's tables of live groups: `pg_names` and `pg_group_ranks`."""
+    """torch's tables of live groups: `pg_names`, `pg_group_ranks` and `pg_map`."""
     return dist.distributed_c10d._world
 
 

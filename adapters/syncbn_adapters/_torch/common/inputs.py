@@ -1,4 +1,4 @@
-"""What the parts of one training step hand to each other."""
+"""What the parts of one call hand to each other."""
 
 from __future__ import annotations
 
@@ -20,20 +20,28 @@ class Running(NamedTuple):
     momentum: float | None  # None: the cumulative average
 
 
-class Activated(NamedTuple):
-    """What backward works an activation's input out from, beside the layer's input and statistics."""
+class Inputs(NamedTuple):
+    """All that a call is given: y = activation((x - mean) / sqrt(var + eps) * weight + bias + residual)."""
 
-    y: Tensor | None  # if given, it stands in for that input
-    bias: Tensor | None  # as it was in forward
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
     residual: Tensor | None
-    activation: Activation
+    mask: Tensor | None
+    activation: Activation | None
+    running: Running | None = None
+    eps: float = 0.0
+    training: bool = True  # if false it uses `running`, or without that this rank's batch
 
 
-def kept_for(activation: Activation | None, y: Tensor, residual: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """The `y` and `residual` of `Activated`. The output is the better one to keep: the next layer keeps it anyway."""
-    if activation is None or residual is None:
+def kept_for(inputs: Inputs, y: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The output or the residual, if backward needs one to work the activation's input out.
+
+    The output is the better one to keep: the next layer keeps it anyway.
+    """
+    if inputs.activation is None or inputs.residual is None:
         return None, None
-    return (y, None) if activation.shows_in_output else (None, residual)
+    return (y, None) if inputs.activation.shows_in_output else (None, inputs.residual)
 
 
 class Statistics(NamedTuple):

@@ -5,11 +5,28 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._native import extension
 from .compat import is_lazy_zero
+from .inputs import Inputs
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}  # as our kernels know them
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
+
+if extension is not None and hasattr(Tensor, "__dlpack_c_exchange_api__"):  # from torch 2.10 or so
+    extension.use_dlpack(Tensor.__dlpack_c_exchange_api__, (Tensor, torch.nn.Parameter), Tensor.is_neg)
+
+
+def kind_of(inputs: Inputs) -> object:
+    """All that the checks and the choice of a step depend on. `.to()` and FSDP change a tensor in place."""
+    x, weight, bias, residual, mask, _, running, eps, _ = inputs
+    mean, var, counter, _ = running or (None, None, None, None)
+    tensors = x, weight, bias, residual, mask, mean, var, counter
+    quickly = extension.signature(*tensors) if extension is not None and (x.is_cpu or x.is_cuda) else None
+    return eps, quickly or tuple(
+        t if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.layout, t.is_neg(), is_lazy_zero(t))
+        for t in tensors
+    )
 
 
 def holds_its_values(tensor: Tensor) -> bool:

@@ -6,12 +6,12 @@ from typing import Any, Optional, Union
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .activation import Activation, activate, check_activation
+from .compat import AnyBatchNorm
 
 
-class BatchNorm(_BatchNorm):
+class BatchNorm(AnyBatchNorm):
     """Unsynchronised batch norm for input of any rank, with the synchronised layer's mask, residual and activation."""
 
     def __init__(self, num_features: int, *, activation: Union[str, nn.Module, None] = None) -> None:

@@ -7,8 +7,8 @@ import inspect
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..common.compat import METHOD_OF_TORCHS_SYNC_LAYER, AnyBatchNorm
 from ..layer.module import SyncBatchNorm, restore_state, with_state_saved
 from .chains import is_joined_now, is_timms_norm_act, leading_activation, timms_chain
 from .intercept import run_intercepted, stock_forward
@@ -35,12 +35,17 @@ def adapter_class(cls: type) -> type[SyncBatchNorm]:
 
 
 def has_own_forward(cls: type[nn.Module]) -> bool:
-    stock: Any = others_layer(cls) or _BatchNorm
+    stock: Any = others_layer(cls) or AnyBatchNorm
     return cls.forward is not stock.forward
 
 
-@functools.cache
 def converted_class(adapter: Any, plain: Any) -> type[SyncBatchNorm]:
+    return _converted_class(adapter, plain, plain.forward)
+
+
+@functools.cache
+def _converted_class(adapter: Any, plain: Any, forward: object) -> type[SyncBatchNorm]:
+    """A class whose `forward` has been replaced may need another treatment, so that is part of the key."""
     members: dict[str, Any] = {"_plain_class": plain, "__module__": adapter.__module__}
     members.update(__reduce_ex__=_reduce, __setstate__=_set_state)
     stock = others_layer(plain)
@@ -49,11 +54,11 @@ def converted_class(adapter: Any, plain: Any) -> type[SyncBatchNorm]:
     base = adapter
     if has_own_forward(plain):
         base = type(adapter.__name__, (adapter,), {"forward": stock_forward})
-        members["forward"] = _intercepting(plain.forward)
+        members["forward"] = _intercepting(plain)
         if is_timms_norm_act(plain):
             members["forward"] = _joining(members["forward"])
-    if stock is nn.SyncBatchNorm:  # the one method that it would take along
-        members["_check_non_zero_input_channels"] = plain._check_non_zero_input_channels
+    if stock is nn.SyncBatchNorm:
+        members[METHOD_OF_TORCHS_SYNC_LAYER] = getattr(plain, METHOD_OF_TORCHS_SYNC_LAYER)
     if getattr(plain, "cls_to_become", None) is not None:  # a lazy layer
         members["cls_to_become"] = converted_class(adapter, plain.cls_to_become)
         members["initialize_parameters"] = lambda layer, input, **_: plain.initialize_parameters(layer, input)
@@ -69,7 +74,7 @@ def _ancestors(plain: type, base: type) -> list[type]:
     stock = others_layer(plain)
     theirs = [nn.BatchNorm2d if cls is nn.SyncBatchNorm else cls for cls in plain.__mro__]
     ours = [cls for cls in base.__mro__ if cls not in nn.BatchNorm2d.__mro__]
-    place = plain.__mro__.index(stock or _BatchNorm)
+    place = plain.__mro__.index(stock or AnyBatchNorm)
     return list(dict.fromkeys([*theirs[:place], *ours, *theirs[place:]]))
 
 
@@ -84,16 +89,16 @@ def _class_with_ancestors(
     return made
 
 
-def _intercepting(own_forward: Any) -> Any:
-    if "mask" in inspect.signature(own_forward).parameters:
+def _intercepting(plain: Any) -> Any:
+    if "mask" in inspect.signature(plain.forward).parameters:
 
         def forward_with_own_mask(self: SyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
-            return run_intercepted(self, own_forward, args, kwargs, None)
+            return run_intercepted(self, plain.forward, args, kwargs, None)
 
         return forward_with_own_mask
 
     def forward(self: SyncBatchNorm, *args: Any, mask: Tensor | None = None, **kwargs: Any) -> Any:
-        return run_intercepted(self, own_forward, args, kwargs, mask)
+        return run_intercepted(self, plain.forward, args, kwargs, mask)
 
     return forward
 

@@ -12,9 +12,8 @@ from torch import nn
 
 from syncbn_core.arguments import check_flags
 
-from ..call.saved_outputs import Recomputer
 from ..common.activation import Activation, recognise
-from ..common.compat import SHOWS_SAVED_TENSORS, is_called_as_it_is
+from ..common.compat import SHOWS_SAVED_TENSORS, children_by_name, is_called_as_it_is
 from ..layer.module import Model, SyncBatchNorm
 from .chains import Chain, can_take_one_in, is_timms_norm_act, leading_activation, timms_chain
 from .classes import plain_class
@@ -40,7 +39,7 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
         )
     elif recompute and not SHOWS_SAVED_TENSORS:
         warnings.warn("fuse(recompute=True) saves no more memory on this torch; upgrade to 2.10 or later", stacklevel=2)
-    places = collections.Counter(child for module in _unscripted(model) for child in module._modules.values())
+    places = collections.Counter(child for module in _unscripted(model) for child in children_by_name(module).values())
     classes, joined = {}, set()
     for module in _unscripted(model):
         plain, roles = unfused_class(module), _roles(module)
@@ -53,7 +52,7 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
             module.__class__ = cls
     for layer in layers:
         layer._syncbn.fused = layer in joined
-        layer._syncbn.recomputer = Recomputer() if recompute else None
+        layer._syncbn.recompute, layer._syncbn.output_was_compared = recompute, False
     return model
 
 
@@ -64,7 +63,7 @@ def _unscripted(model: nn.Module) -> list[nn.Module]:
 def _roles(module: nn.Module) -> Roles:
     if hasattr(module, "parametrizations"):  # torch has given it a class of its own, and counts on finding that
         return ()
-    return tuple((name, role) for name, child in module._modules.items() if (role := _role(child)) is not None)
+    return tuple((name, role) for name, child in children_by_name(module).items() if (role := _role(child)) is not None)
 
 
 def _role(child: object) -> str | None:

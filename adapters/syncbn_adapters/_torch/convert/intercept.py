@@ -12,9 +12,9 @@ from torch.fx import Proxy
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..call.absent import sync_batch_norm_in_circumstances
-from ..common.compat import shares_memory
-from ..common.inputs import Running
+from ..call.entry import sync_batch_norm
+from ..common.compat import check_input_dim, shares_memory
+from ..common.inputs import Inputs, Running
 from ..layer.fx import record_call
 from ..layer.module import SyncBatchNorm
 
@@ -48,9 +48,7 @@ class _Interception(TorchFunctionMode):
         # Untracked statistics make `training` true in eval mode too, where there must be no collective.
         training = given.get("training", False) and (layer.training or running is not None)
         weight, bias, eps = given.get("weight"), given.get("bias"), given.get("eps", 1e-5)
-        return sync_batch_norm_in_circumstances(
-            layer._syncbn, x, weight, bias, running, training, eps, self.mask, None, None
-        )
+        return sync_batch_norm(layer._syncbn, Inputs(x, weight, bias, None, self.mask, None, running, eps, training))
 
 
 def _takes_own_statistics(layer: SyncBatchNorm, x: Tensor, mean: Tensor | None) -> bool:
@@ -103,7 +101,7 @@ def _counter(layer: SyncBatchNorm) -> Tensor:
 
 def stock_forward(layer: SyncBatchNorm, input: Tensor) -> Tensor:
     """What such a subclass's `super().forward` reaches: torch's, but leaving momentum=None to the interception."""
-    layer._check_input_dim(input)
+    check_input_dim(layer, input)
     tracked = layer.track_running_stats or not layer.training
     mean, var = (layer.running_mean, layer.running_var) if tracked else (None, None)
     if layer.training and mean is not None and layer.num_batches_tracked is not None:

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from syncbn_core.collective import Runtime, UsersGroup
 from syncbn_core.scope import Scope
@@ -20,6 +18,7 @@ from syncbn_core.scope import Scope
 from ..call.state import LayerState, calling_line, describe_group, saved_group
 from ..common import plain
 from ..common.activation import Activation
+from ..common.compat import AnyBatchNorm, AnyInstanceNorm
 from ..layer.module import Model, SyncBatchNorm
 from .classes import adapter_class, converted_class, has_own_forward, others_layer, plain_class
 from .holders import unfused_class
@@ -51,7 +50,7 @@ def convert(
                 stacklevel=3,
             )
             has_warned = True
-        elif isinstance(module, _BatchNorm) and not is_frozen(module):
+        elif isinstance(module, AnyBatchNorm) and not is_frozen(module):
             changes.append((module, _new_class(adapter, module), _new_state(adapter._runtime, module, path, chosen)))
     if not changes and not has_warned:
         warnings.warn(
@@ -96,7 +95,7 @@ def is_frozen(module: nn.Module) -> bool:
 def find_obstacle(adapter: type[SyncBatchNorm], module: nn.Module) -> str | None:
     """Why this module, which takes batch statistics, cannot be converted; None if it can or takes none."""
     cls = type(module)
-    if is_frozen(module) or isinstance(module, _InstanceNorm):
+    if is_frozen(module) or isinstance(module, AnyInstanceNorm):
         return None
     if isinstance(module, SyncBatchNorm):
         if isinstance(module, adapter) or plain_class(module) is not None or cls is adapter_class(cls):
@@ -105,9 +104,9 @@ def find_obstacle(adapter: type[SyncBatchNorm], module: nn.Module) -> str | None
     if isinstance(module, torch.jit.ScriptModule):
         is_norm = hasattr(module, "running_mean") or "BatchNorm" in module.original_name
         return "it is scripted; convert first" if is_norm and "Instance" not in module.original_name else None
-    if not isinstance(module, _BatchNorm):
+    if not isinstance(module, AnyBatchNorm):
         named_so = "batchnorm" in cls.__name__.lower() and next(module.children(), None) is None
-        has_statistics = {"running_mean", "running_var"} <= module._buffers.keys()
+        has_statistics = {"running_mean", "running_var"} <= dict(module.named_buffers(recurse=False)).keys()
         return f"{cls.__name__} is not a subclass of torch's BatchNorm" if named_so or has_statistics else None
     if "forward" in vars(module):
         return "its forward was replaced on the instance; convert first"
@@ -155,7 +154,7 @@ def _new_class(adapter: Any, module: Any) -> Any:
 
 
 def _new_state(
-    runtime: Runtime, module: _BatchNorm, path: str, chosen: tuple[Scope | None, UsersGroup | None]
+    runtime: Runtime, module: AnyBatchNorm, path: str, chosen: tuple[Scope | None, UsersGroup | None]
 ) -> LayerState:
     scope, given = chosen
     told = chosen != (None, None)

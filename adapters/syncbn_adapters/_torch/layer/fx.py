@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from torch.fx import Proxy
 
+from ..common.compat import has_forward_hooks
+
 
 def record_call(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """fx keeps only classes of torch.nn whole, and has already stepped into this one, whose input is a Proxy."""
@@ -15,7 +17,7 @@ def record_call(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     path = tracer.path_of_module(layer)
     if not path:
         raise TypeError("torch.fx cannot trace a synchronised layer by itself; put it in an nn.Sequential")
-    if layer._forward_pre_hooks or layer._forward_hooks:
+    if has_forward_hooks(layer):
         raise TypeError(
             f"torch.fx has traced the hooks of layer '{path}', which would then run twice. Register them after "
             "tracing, or trace first and then convert() the GraphModule."

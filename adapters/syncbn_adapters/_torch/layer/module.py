@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
 
 import torch
@@ -15,13 +14,12 @@ from syncbn_core.arguments import check_flags
 from syncbn_core.collective import Runtime
 from syncbn_core.scope import Scope
 
-from ..call.absent import sync_batch_norm_in_circumstances
-from ..call.replay import this_thread
-from ..call.route import sync_batch_norm
+from ..call.entry import sync_batch_norm
 from ..call.state import LayerState, calling_line, describe_group, saved_group
+from ..common import compat
 from ..common.activation import Activation, check_activation
-from ..common.checks import refuse_momentum
-from ..common.inputs import Running
+from ..common.checks import check_momentum
+from ..common.inputs import Inputs, Running
 from .fx import record_call
 
 if TYPE_CHECKING:
@@ -31,7 +29,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 # Other libraries find norm layers by torch's four classes. Of those, DDP refuses nn.SyncBatchNorm in a CPU module.
-class SyncBatchNorm(nn.BatchNorm2d):
+class SyncBatchNorm(compat.BatchNormOfAnyRank):
     """Batch norm over the joined batch of a group of ranks, for input of shape (N, C, ...).
 
         y = activation((x - mean) / sqrt(var + eps) * weight + bias + residual)
@@ -89,7 +87,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         """`mask` has the input's shape without the channel axis, and is True where a value counts."""
         if isinstance(input, Proxy):
             return cast(Tensor, record_call(self, (input,), {"mask": mask, "residual": residual}))
-        self._check_input_dim(input)
+        compat.check_input_dim(self, input)
         state, training = self._syncbn, self.training
         running = None
         if self.track_running_stats or not training:
@@ -97,17 +95,12 @@ class SyncBatchNorm(nn.BatchNorm2d):
             if mean is not None and var is not None:
                 running = Running(mean, var, self.num_batches_tracked, self.momentum)
         activation = state.activation if _activation is None else _activation
-        run = sync_batch_norm
-        if state.circumstances.may_matter or this_thread.absences:
-            run = sync_batch_norm_in_circumstances
-        return run(state, input, self.weight, self.bias, running, training, self.eps, mask, residual, activation)
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        """Any rank from two up will do, unless a converted class says otherwise."""
+        inputs = Inputs(input, self.weight, self.bias, residual, mask, activation, running, self.eps, training)
+        return sync_batch_norm(state, inputs)
 
     def train(self, mode: bool = True) -> Self:
         if mode != self.training:
-            self._syncbn.forwards.history.switch(mode)
+            self._syncbn.history.switch(mode)
         return super().train(mode)
 
     def reset_parameters(self) -> None:
@@ -140,7 +133,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
 
     def __getstate__(self) -> dict[str, Any]:
         state = with_state_saved(self.__dict__)
-        state.pop("_compiled_call_impl", None)  # as nn.Module does
+        state.pop(compat.NOT_PICKLED, None)  # as nn.Module does
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -149,15 +142,6 @@ class SyncBatchNorm(nn.BatchNorm2d):
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(f"{self._syncbn.identity} cannot be scripted while it synchronises; call revert(model) first")
-
-    def _replicate_for_data_parallel(self) -> Any:
-        if self.training:
-            warnings.warn(
-                "nn.DataParallel's replicas are not ranks, so syncbn does not synchronise them. "
-                "Use DistributedDataParallel, with one process for each device.",
-                stacklevel=2,
-            )
-        return super()._replicate_for_data_parallel()
 
 
 def with_state_saved(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -180,7 +164,6 @@ def _check_arguments(num_features: object, eps: object, momentum: object, name: 
         raise TypeError(f"eps={eps!r} and momentum={momentum!r} must be numbers; momentum may also be None")
     if not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps={eps} is negative or not finite; pass a small positive number such as 1e-5")
-    if momentum is not None and not 0 <= float(momentum) <= 1:
-        refuse_momentum("the layer", momentum)
+    check_momentum("the layer", momentum)
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name={name!r} is a {type(name).__name__}; pass a string")

@@ -1,4 +1,4 @@
-"""What is worked out once for each kind of call: its checks, its step and its group."""
+"""Which kind of step serves which inputs."""
 
 from __future__ import annotations
 
@@ -6,13 +6,9 @@ import functools
 import warnings
 
 import torch
-from torch import Tensor
-
-from syncbn_core.collective import World
 
 from ... import _native
-from ..._sync.group import Group
-from ..common.inputs import Running
+from ..common.inputs import Inputs
 from ..common.layout import is_plain_vector
 from .base import Step
 from .cuda.moments import MomentsKernel
@@ -27,31 +23,20 @@ from .reducers.host import HostReducer
 from .tensor import TensorStep
 
 
-class Plan:
-    __slots__ = ("group", "on_host", "step", "world")
-
-    def __init__(self, step: Step, world: World | None, on_host: bool) -> None:
-        self.on_host = on_host
-        self.step = step
-        self.world = world
-        self.group: Group | None = None  # until a call synchronises, since finding it may take every rank
-
-
 def check_available(choice: str) -> None:
     if choice == "native" and _native.extension is None:
         raise ValueError(f"SYNCBN_KERNELS=native cannot be met: {_native.MISSING} Or unset SYNCBN_KERNELS.")
 
 
-def choose_step(
-    choice: str, x: Tensor, masked: bool, weight: Tensor | None, bias: Tensor | None, running: Running | None
-) -> Step:
+def choose_step(choice: str, inputs: Inputs) -> Step:
     """With the kernel set that SYNCBN_KERNELS asks for, or the next one down that can take these tensors."""
-    suits_torchs_kernels = choice != "portable" and not masked and x.numel() > 0
-    suits_our_kernels = choice != "portable" and _are_plain(x, weight, bias, running)
+    x = inputs.x
+    suits_torchs_kernels = choice != "portable" and inputs.mask is None and x.numel() > 0
+    suits_our_kernels = choice != "portable" and _are_plain(inputs)
     if x.is_cpu:
         if suits_our_kernels and choice != "aten":
             if _native.extension is not None:
-                return NativeStep(x, weight, bias, running)
+                return NativeStep(inputs)
             _say_what_is_missing()
         return TensorStep(AtenPasses() if suits_torchs_kernels else PortablePasses(), HostReducer(x.dtype))
     if not x.is_cuda or choice == "portable":
@@ -64,8 +49,9 @@ def choose_step(
     )
 
 
-def _are_plain(x: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running | None) -> bool:
-    mean, var, counter, _ = running or (None, None, None, None)
+def _are_plain(inputs: Inputs) -> bool:
+    x, weight, bias = inputs[:3]
+    mean, var, counter, _ = inputs.running or (None, None, None, None)
     if counter is not None and (counter.dtype, counter.device, counter.numel()) != (torch.int64, x.device, 1):
         return False
     return all(vector is None or is_plain_vector(vector) for vector in (weight, bias, mean, var))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import final
+from typing import Any, final
 
 import numpy as np
 import torch
@@ -14,52 +14,47 @@ from torch import Tensor
 from ..._native import extension
 from ..._sync.envelope import Envelope
 from ..._sync.group import Group
-from ..common.activation import Activation
-from ..common.inputs import STATISTICS_ROWS, Activated, Gradients, Running
+from ..common.inputs import STATISTICS_ROWS, Gradients, Inputs
 from ..common.layout import Dense, dtype_code, holds_its_values
-from .base import Call, Step
+from .base import Kept, Step
 
 
 @final
 class NativeStep(Step):
-    """For input like `x`, and parameters and buffers like these, which are plain vectors."""
+    """For inputs like these, whose parameters and buffers are plain vectors."""
 
     kernel_set = "native"
 
-    def __init__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running | None) -> None:
-        mean, var = (None, None) if running is None else running[:2]
+    def __init__(self, inputs: Inputs) -> None:
+        x, weight, bias = inputs[:3]
+        mean, var = (None, None) if inputs.running is None else inputs.running[:2]
         self._dense = Dense(x)
         self._layout = (*self._dense.sizes, *map(dtype_code, (x, weight, bias, mean, var)))
-        self._width = x.shape[1]
+        self._statistics_bytes = STATISTICS_ROWS * x.shape[1] * 8
         self._in_float64 = x.dtype == torch.float64
-        self._weight_dtype, self._bias_dtype = (None if vector is None else vector.dtype for vector in (weight, bias))
+        self._usual_pair = self._dense.fits_input and (extension.signature(x, x) or b"")
+        # A tensor is made most quickly after another, and a saved weight may have changed its dtype.
+        self._like_weight, self._like_bias = (
+            torch.empty(x.shape[1], dtype=getattr(vector, "dtype", None), device="cpu") for vector in (weight, bias)
+        )
 
-    def statistics(
-        self,
-        group: Group,
-        envelope: Envelope,
-        x: Tensor,
-        mask: Tensor | None,
-        weight: Tensor | None,
-        running: Running | None,
-        eps: float,
-    ) -> Tensor:
-        [x] = self._dense.arrange(x)
-        statistics = x.new_empty((STATISTICS_ROWS, self._width), dtype=torch.float64)
-        peers = None if group.alone else (envelope.prefix, group.shortcut, partial(self._exchange, group, envelope))
+    def forward(
+        self, group: Group, envelope: Envelope, inputs: Inputs, normalizes: bool = True
+    ) -> tuple[Tensor | None, Kept]:
+        x, weight, bias, residual, mask, activation, running, eps, _ = inputs
+        if not self._dense.fits_input:
+            [x] = self._dense.arrange(x)
+        y = output = None
+        if normalizes:
+            y = torch.empty_like(x)
+            output = y, bias, residual if residual is None else self._dense.arrange(residual)[0], activation
+        statistics, peers = bytearray(self._statistics_bytes), self._peers(group, envelope)
         mask = mask if mask is None else _dense_mask(mask)
-        extension.forward(self._layout, _threads(), x, mask, statistics, peers, weight, running, eps, None)
-        return statistics
+        extension.forward(self._layout, _threads(), x, mask, statistics, peers, weight, running, eps, output)
+        return y, statistics
 
-    def normalize(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        statistics: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        activation: Activation | None,
-    ) -> Tensor:
+    def normalize(self, inputs: Inputs, statistics: Kept) -> Tensor:
+        x, _, bias, residual, mask, activation = inputs[:6]
         [x] = self._dense.arrange(x)
         y = torch.empty_like(x)
         mask = mask if mask is None else _dense_mask(mask)
@@ -67,58 +62,39 @@ class NativeStep(Step):
         extension.normalize(self._layout, _threads(), x, mask, statistics, (y, bias, residual, activation))
         return y
 
-    def forward(
-        self,
-        call: Call,
-        envelope: Envelope,
-        x: Tensor,
-        mask: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        running: Running | None,
-    ) -> tuple[Tensor, Tensor]:
-        if not self._dense.fits_input:
-            [x] = self._dense.arrange(x)
-        group, y = call.group, torch.empty_like(x)
-        statistics = x.new_empty((STATISTICS_ROWS, self._width), dtype=torch.float64)
-        peers = None if group.alone else (envelope.prefix, group.shortcut, partial(self._exchange, group, envelope))
-        mask = mask if mask is None else _dense_mask(mask)
-        output = (y, bias, residual if residual is None else self._dense.arrange(residual)[0], call.activation)
-        extension.forward(self._layout, _threads(), x, mask, statistics, peers, weight, running, call.eps, output)
-        return y, statistics
-
-    def checksum(self, y: Tensor) -> int:
-        return extension.checksum(self._layout, _threads(), y)
-
     def backward(
         self,
         group: Group,
         envelope: Envelope | None,
+        inputs: Inputs,
+        statistics: Kept,
+        y: Tensor | None,
         dy: Tensor,
-        x: Tensor,
-        mask: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        activated: Activated | None,
-        statistics: Tensor,
         needs: Sequence[bool],
     ) -> Gradients:
-        _, needs_weight, needs_bias, needs_residual = needs[:4]
-        dy, x = self._dense.arrange(dy, x)  # x too, as a saved-tensor hook may have changed it
+        x, _, bias, residual, mask, activation, _, _, _ = inputs
+        if extension.signature(dy, x) != self._usual_pair:
+            dy, x = self._dense.arrange(dy, x)  # x too, as a saved-tensor hook may have changed it
         mask = mask if mask is None else _dense_mask(mask)
         dz = dx = peers = output = None
-        if activated is not None:
-            y, shift, residual, activation = activated
+        if activation is not None:
             y, residual = (kept if kept is None else self._dense.arrange(kept)[0] for kept in (y, residual))
-            dz, output = torch.empty_like(x), (y, shift, residual, activation)
+            dz, output = torch.empty_like(x), (y, bias, residual, activation)
         if envelope is not None:
-            dx = torch.empty_like(x) if dz is None or needs_residual else dz
-            peers = None if group.alone else (envelope.prefix, group.shortcut, partial(self._exchange, group, envelope))
-        dweight = x.new_empty(self._width, dtype=self._weight_dtype) if needs_weight else None
-        dbias = x.new_empty(self._width, dtype=self._bias_dtype) if needs_bias else None
+            dx, peers = torch.empty_like(x) if dz is None or needs[3] else dz, self._peers(group, envelope)
+        dweight = torch.empty_like(self._like_weight) if needs[1] else None
+        dbias = torch.empty_like(self._like_bias) if needs[2] else None
         extension.backward(self._layout, _threads(), x, mask, statistics, peers, output, dy, dz, dx, dweight, dbias)
-        return dx, dweight, dbias, (dy if dz is None else dz) if needs_residual else None
+        return dx, dweight, dbias, (dy if dz is None else dz) if needs[3] else None
+
+    def as_rows(self, statistics: Kept) -> Tensor:
+        return torch.frombuffer(statistics, dtype=torch.float64).view(STATISTICS_ROWS, -1)
+
+    def checksum(self, y: Tensor) -> int:
+        return extension.checksum(self._layout, _threads(), y)
+
+    def _peers(self, group: Group, envelope: Envelope) -> Any:
+        return None if group.alone else (envelope.prefix, group.shortcut, partial(self._exchange, group, envelope))
 
     def _exchange(self, group: Group, envelope: Envelope, message: bytearray) -> NDArray[np.float64]:
         return np.ascontiguousarray(group.exchange(envelope, np.frombuffer(message), self._in_float64), np.float64)

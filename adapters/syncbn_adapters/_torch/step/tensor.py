@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..._sync.envelope import Envelope
 from ..._sync.group import Group
-from ..common.activation import Activation, activate, pull_back
-from ..common.inputs import Activated, Gradients, Running, Statistics
+from ..common.activation import activate, pull_back
+from ..common.inputs import Gradients, Inputs, Statistics
 from ..common.layout import laid_out_like
-from .base import Step
+from .base import Kept, Step
 from .passes.base import Passes
 from .reducers.base import Reducer
 
@@ -24,27 +24,14 @@ class TensorStep(Step):
         self._passes = passes
         self._reducer = reducer
 
-    def statistics(
-        self,
-        group: Group,
-        envelope: Envelope,
-        x: Tensor,
-        mask: Tensor | None,
-        weight: Tensor | None,
-        running: Running | None,
-        eps: float,
-    ) -> Tensor:
-        return self._reducer.reduce_moments(group, envelope, self._passes, x, mask, weight, running, eps)
+    def forward(
+        self, group: Group, envelope: Envelope, inputs: Inputs, normalizes: bool = True
+    ) -> tuple[Tensor | None, Kept]:
+        statistics = self._reducer.reduce_moments(group, envelope, self._passes, inputs)
+        return self.normalize(inputs, statistics) if normalizes else None, statistics
 
-    def normalize(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        statistics: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        activation: Activation | None,
-    ) -> Tensor:
+    def normalize(self, inputs: Inputs, statistics: Kept) -> Tensor:
+        x, _, bias, residual, mask, activation = inputs[:6]
         fields = Statistics(*statistics.unbind())
         z = self._passes.normalize(x, mask, fields.mean, fields.scale, bias)
         if residual is not None:
@@ -55,18 +42,16 @@ class TensorStep(Step):
         self,
         group: Group,
         envelope: Envelope | None,
+        inputs: Inputs,
+        statistics: Kept,
+        y: Tensor | None,
         dy: Tensor,
-        x: Tensor,
-        mask: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        activated: Activated | None,
-        statistics: Tensor,
         needs: Sequence[bool],
     ) -> Gradients:
+        x, weight, bias, _, mask, activation = inputs[:6]
         _, needs_weight, needs_bias, needs_residual = needs[:4]
-        if activated is not None:
-            dy = pull_back(dy, self.activations_input(x, mask, statistics, activated), *activated.activation)
+        if activation is not None:
+            dy = pull_back(dy, self.activations_input(inputs, statistics, y), *activation)
         fields = Statistics(*statistics.unbind())
         sums, dy = self._passes.gradient_sums(dy, x, mask, fields.mean)
         factors, dweight, dbias = self._reducer.reduce_gradients(

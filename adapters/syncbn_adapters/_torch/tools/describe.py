@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from syncbn_core.errors import list_ranks
 from syncbn_core.scope import Ranks, resolve_scope
 
-from ..._sync.group import Group, name_transport
+from ..._sync.group import Group
 from ..call.state import LayerState
 from ..common.activation import Activation
+from ..common.compat import AnyBatchNorm
 from ..convert.classes import others_layer
 from ..convert.fuse import fused_activations
 from ..convert.model import check_model, find_obstacle, is_frozen
@@ -72,7 +72,7 @@ def _why_not_ours(module: nn.Module) -> str | None:
             "not by syncbn, as it is torch's or Horovod's own layer. If their converter made it from one of ours, any "
             "activation= has been dropped"
         )
-    remedy = "it has not been converted, or was excluded" if isinstance(module, _BatchNorm) else None
+    remedy = "it has not been converted, or was excluded" if isinstance(module, AnyBatchNorm) else None
     return find_obstacle(SyncBatchNorm, module) or remedy
 
 
@@ -82,9 +82,10 @@ def _describe_ours(name: str, layer: SyncBatchNorm, activation: Activation | Non
     group: Group | None = None if world is None else world.directory.by_request.get(state.request)
     ranks = _foreseen_ranks(state) if group is None else group.ranks
     plans = state.plans()
-    transport = None if group is None else group.transport
-    if group is not None and group.has_carried and not all(plan.on_host for plan in plans):
-        transport = name_transport(state.runtime.name, group.has_summed)
+    transport = None if group is None else "none"
+    if group is not None and group.transport is not None:
+        on_host = all(plan.device.type == "cpu" for plan in plans)
+        transport = group.transport.name if on_host else group.transport.name_on_device(state.runtime.name)
     reason = _why_alone(layer, ranks)
     return LayerDescription(
         name,
@@ -94,7 +95,7 @@ def _describe_ours(name: str, layer: SyncBatchNorm, activation: Activation | Non
         transport,
         ", ".join(dict.fromkeys(plan.step.kernel_set for plan in plans)) or None,
         activation and str(activation),
-        state.recomputer is not None,
+        state.recompute,
     )
 
 

@@ -19,7 +19,7 @@ from syncbn_core.settings import read_settings
 from ..._sync.envelope import Envelope
 from ..._sync.group import Group
 from ..._sync.setup.groups import Request, find_group, raise_late_fault
-from ..call.modes import switch
+from ..call.modes import is_unsynced
 from ..call.profiling import profiled
 from ..common.advice import ADVICE
 from ..common.layout import holds_its_values
@@ -31,7 +31,7 @@ def allgather(runtime: Runtime, tensor: Tensor, scope: object, name: str | None)
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError("allgather got a sparse, nested or quantised tensor; pass a dense one of an ordinary dtype")
     request = Request(check_scope(scope), None, read_settings(), ADVICE)
-    group = None if switch.unsynced else find_group(runtime, request, "allgather", tensor.device)
+    group = None if is_unsynced() else find_group(runtime, request, "allgather", tensor.device)
     if group is None or group.alone:
         return tensor.detach().unsqueeze(0).clone()
     envelope = group.single_envelope(_describe(name, tensor.dtype, tensor.shape), Direction.ALLGATHER, 0)

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from ..call.absent import Masking, MaskSource
-from ..call.replay import Circumstance
+from ..call.modes import Masking, MaskSource, inside
+from ..call.replay import remember
 from ..convert.model import check_model
 from ..layer.module import SyncBatchNorm
 
@@ -17,6 +17,8 @@ from ..layer.module import SyncBatchNorm
 @contextmanager
 def masked(model: nn.Module, mask: MaskSource) -> Iterator[None]:
     """In this block each synchronised layer of `model` takes `mask`, unless it is called with one of its own.
+
+    The block applies to the calling thread.
 
     Args:
         mask: a boolean tensor with the shape of the layers' input without the channel axis, which is True where a
@@ -27,20 +29,17 @@ def masked(model: nn.Module, mask: MaskSource) -> Iterator[None]:
         raise TypeError(
             f"masked got a {type(mask).__name__}; pass a boolean tensor, or a function (name, input) -> mask or None"
         )
-    block = Circumstance()
-    maskings = [
-        (layer._syncbn.circumstances, Masking(block, mask, name))
-        for name, layer in model.named_modules()
-        if isinstance(layer, SyncBatchNorm)
-    ]
-    if not maskings:
+    names = {layer._syncbn: name for name, layer in model.named_modules() if isinstance(layer, SyncBatchNorm)}
+    if not names:
         warnings.warn(f"masked found no synchronised layer in this {type(model).__name__}; convert it", stacklevel=3)
-    for circumstances, masking in maskings:
-        circumstances.may_matter = True
-        circumstances.maskings.append(masking)
-    try:
-        yield
-    finally:
-        for circumstances, masking in maskings:
-            circumstances.maskings.remove(masking)
-            masking.end()
+    block = Masking(mask, names)
+    with inside(block):
+        for state, name in names.items():
+            state.masked_as[block.key], state.was_masked = name, True
+            if block.span is not None:
+                remember(state, [block])  # in a graph under no_grad, an eval-mode call leaves no trace
+        try:
+            yield
+        finally:
+            for state in names:
+                state.masked_as.pop(block.key, None)

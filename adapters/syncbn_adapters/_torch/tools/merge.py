@@ -7,7 +7,6 @@ import warnings
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from syncbn_core import merge_moments
 from syncbn_core.collective import Runtime, UsersGroup
@@ -16,8 +15,9 @@ from syncbn_core.message import Direction, read_moments, write_message
 
 from ..._sync.group import Group
 from ..call.dtensor import local_buffer
-from ..call.modes import switch
+from ..call.modes import is_unsynced
 from ..call.state import describe_group
+from ..common.compat import AnyBatchNorm
 from ..convert.model import check_model
 from ..layer.module import SyncBatchNorm
 from ..step.reducers.host import on_host
@@ -32,10 +32,10 @@ def merge_running_stats(runtime: Runtime, model: nn.Module, process_group: objec
     layers = {
         path: module
         for path, module in model.named_modules()
-        if isinstance(module, _BatchNorm) and module.running_mean is not None and module.running_var is not None
+        if isinstance(module, AnyBatchNorm) and module.running_mean is not None and module.running_var is not None
         if not nn.parameter.is_lazy(module.running_mean)
     }
-    if switch.unsynced:
+    if is_unsynced():
         return
     own_groups = _own_groups(runtime, layers) if process_group is None else {}
     updates = []
@@ -47,7 +47,7 @@ def merge_running_stats(runtime: Runtime, model: nn.Module, process_group: objec
         buffer.copy_(value.to(buffer.dtype))
 
 
-def _own_groups(runtime: Runtime, layers: dict[str, _BatchNorm]) -> dict[str, UsersGroup]:
+def _own_groups(runtime: Runtime, layers: dict[str, AnyBatchNorm]) -> dict[str, UsersGroup]:
     """Outside its process_group a layer of the same name may be another, as in a pipeline. So may its plain peers."""
     world = runtime.world()
     groups = {
@@ -68,14 +68,14 @@ def _own_groups(runtime: Runtime, layers: dict[str, _BatchNorm]) -> dict[str, Us
     return {path: its_group for path, layer in layers.items() if not isinstance(layer, SyncBatchNorm)} | groups
 
 
-def _merged(group: Group, path: str, layer: _BatchNorm) -> list[tuple[Tensor, Tensor]]:
+def _merged(group: Group, path: str, layer: AnyBatchNorm) -> list[tuple[Tensor, Tensor]]:
     """Each buffer, with its new values."""
     mean, var, counter = map(local_buffer, (layer.running_mean, layer.running_var, layer.num_batches_tracked))
     assert mean is not None and var is not None
     name, values = path, 0.0
     if isinstance(layer, SyncBatchNorm):
         # Its own name does not depend on whether this rank passed the model or its DDP wrapper.
-        name, values = layer._syncbn.identity.name or path, float(layer._syncbn.forwards.history.values)
+        name, values = layer._syncbn.identity.name or path, float(layer._syncbn.history.values)
     envelope = group.single_envelope(name, Direction.MERGE_RUNNING_STATS, len(mean))
     message = write_message(envelope.words, [1.0 if counter is None else float(counter)], on_host(mean), on_host(var))
     rows = group.exchange(envelope, np.append(message, values))

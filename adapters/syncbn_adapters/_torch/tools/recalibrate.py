@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from syncbn_core import Moments, merge_moments
 from syncbn_core.collective import Runtime
 
-from ..call.modes import switch
+from ..call.modes import is_unsynced
 from ..common import compat
 from ..common.inputs import Running
 from ..common.layout import has_float64
@@ -89,12 +89,11 @@ def _observed(model: nn.Module, tallies: list[_Tally]) -> Iterator[None]:
         for module, _ in modes:
             module.training = False  # not eval(), which a model may have given effects that last
         for tally in tallies:
-            circumstances = tally.layer._syncbn.circumstances
-            tally.layer.training, circumstances.may_matter, circumstances.observer = True, True, tally.observe
+            tally.layer.training, tally.layer._syncbn.observer = True, tally.observe
         yield
     finally:
         for tally in tallies:
-            tally.layer._syncbn.circumstances.observer = None
+            tally.layer._syncbn.observer = None
         for module, training in modes:
             module.training = training
         for layer, name, buffer, values in buffers:
@@ -106,14 +105,14 @@ def _frozen(model: nn.Module, layers: list[SyncBatchNorm]) -> list[SyncBatchNorm
     # A wrapper such as DDP's keeps its own mode when the model inside changes.
     is_training = any(module.training for module in model.modules() if next(module.children(), None) is None)
     is_training = is_training or any(layer.training for layer in layers)
-    latest = max((layer._syncbn.forwards.history.trained_at for layer in layers), default=0)
+    latest = max((layer._syncbn.history.trained_at for layer in layers), default=0)
     learning = [layer for layer in layers if any(parameter.requires_grad for parameter in layer.parameters())]
 
     def is_frozen(layer: SyncBatchNorm) -> bool:
         if is_training and not layer.training:
             return True
         if latest:
-            return layer._syncbn.forwards.history.sat_out(latest, layer.training)
+            return layer._syncbn.history.sat_out(latest, layer.training)
         # A model that was loaded or copied has no history, and in eval mode only its parameters can tell.
         return not is_training and layer.affine and bool(learning) and layer not in learning
 
@@ -138,7 +137,7 @@ def recalibrate(
             "convert it first. Frozen layers are left alone.",
             stacklevel=3,
         )
-    steps = zip(batches) if switch.unsynced else UntilAllDone(runtime, batches, _CALLER)
+    steps = zip(batches) if is_unsynced() else UntilAllDone(runtime, batches, _CALLER)
     with torch.no_grad():
         with outside_loops(), _observed(model, tallies), compat.without_the_compiler():
             for batch, *_ in steps:
@@ -155,7 +154,7 @@ def recalibrate(
 def _over_all_ranks(runtime: Runtime, tally: _Tally) -> Moments:
     """Outside a layer's own process_group the ranks may hold other layers, or other channels."""
     state, rows = tally.layer._syncbn, tally.as_row()[None]
-    if not switch.unsynced:
+    if not is_unsynced():
         group = whole_job(runtime, _CALLER, state.request.given, tally.layer.running_mean.device)
         rows = share_numbers(group, f"{_CALLER} of {state.identity.name or tally.name}", rows[0])
     total = _merged(rows)

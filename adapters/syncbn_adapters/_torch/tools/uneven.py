@@ -12,7 +12,7 @@ from syncbn_core import SyncError
 from syncbn_core.collective import Runtime
 from syncbn_core.errors import list_ranks
 
-from ..call.replay import Absence, this_thread
+from ..call.modes import inside, this_thread
 from ..call.stand_in import NoWeight, StandIn
 from .gather import share_numbers, whole_job
 
@@ -20,36 +20,14 @@ Batch = TypeVar("Batch")
 
 
 @contextmanager
-def absent() -> Iterator[None]:
-    """In this block the rank takes part in every exchange, but its batch counts for nothing.
-
-    Its layers give finite output and zero gradients, and their buffers move with the group's. It must still run the
-    backward pass, in the block or after it.
-    """
-    with _during(Absence()):
-        yield
-
-
-@contextmanager
-def _during(absence: Absence) -> Iterator[None]:
-    absences = this_thread.absences
-    absences.append(absence)
-    try:
-        yield
-    finally:
-        absences.remove(absence)
-        absence.end()
-
-
-@contextmanager
 def outside_loops() -> Iterator[None]:
     """For work on batches of its own, within a step in which `until_all_done` may have made the rank absent."""
-    absences = this_thread.absences
-    this_thread.absences = [absence for absence in absences if not isinstance(absence, StandIn)]
+    blocks = this_thread.blocks
+    this_thread.blocks = [block for block in blocks if not isinstance(block, StandIn)]
     try:
         yield
     finally:
-        this_thread.absences = absences
+        this_thread.blocks = blocks
 
 
 class UntilAllDone(Generic[Batch]):
@@ -77,7 +55,7 @@ class UntilAllDone(Generic[Batch]):
             if not have_data.any():
                 return
             if is_done:
-                with _during(step := StandIn()):
+                with inside(step := StandIn()):
                     yield batch, NoWeight(step)
             else:
                 batch = following

@@ -1,1 +1,1 @@
-"""The passes over the activations in torch's operations. The native ones are part of `native_step`."""
+"""The passes over the activations in torch's operations. The native ones are in the extension."""

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from syncbn_core import GradientSums, Moments
-from syncbn_core.arrays import Channels, at_least_one
 from syncbn_core.backward import GradientFactors
+from syncbn_core.moments import local_remainder
 
 from ...common.layout import has_float64, working_dtype
 
@@ -46,6 +46,5 @@ def refined_mean(x: Tensor, mask: Tensor | None, mean: Tensor, count: Tensor | i
     """A float32 mean with the digits that it lacks, where the device has float64."""
     if mean.dtype == torch.float64 or not has_float64(x):
         return mean
-    channels = Channels(x, 1, mask)
-    refined: Tensor = mean.double() + channels.sum(channels.keep(x - channels.spread(mean))) / at_least_one(count)
+    refined: Tensor = mean.double() + local_remainder(x, Moments(count, mean, None), mask=mask)
     return refined

@@ -11,7 +11,7 @@ from syncbn_core.backward import GradientFactors
 
 from ...._sync.envelope import Envelope
 from ...._sync.group import Group
-from ...common.inputs import Running, Statistics
+from ...common.inputs import Inputs, Statistics
 from ..passes.base import Passes
 
 Reduced = tuple["GradientFactors | None", "Tensor | None", "Tensor | None"]
@@ -19,17 +19,7 @@ Reduced = tuple["GradientFactors | None", "Tensor | None", "Tensor | None"]
 
 class Reducer(ABC):
     @abstractmethod
-    def reduce_moments(
-        self,
-        group: Group,
-        envelope: Envelope,
-        passes: Passes,
-        x: Tensor,
-        mask: Tensor | None,
-        weight: Tensor | None,
-        running: Running | None,
-        eps: float,
-    ) -> Tensor:
+    def reduce_moments(self, group: Group, envelope: Envelope, passes: Passes, inputs: Inputs) -> Tensor:
         """The rows of the group's `Statistics`. It moves the buffers.
 
         It runs the first pass itself, so that it can have the result written straight into its message.

@@ -16,7 +16,7 @@ from syncbn_core.moments import cumulative_momentum, inverse_std, is_usable
 
 from ...._sync.envelope import Envelope
 from ...._sync.group import Group
-from ...common.inputs import Running, Statistics
+from ...common.inputs import Inputs, Running, Statistics
 from ..passes.base import Passes
 from .base import Reduced, Reducer
 
@@ -40,19 +40,10 @@ class CoreReducer(Reducer):
 
     @abstractmethod
     def _exchange(self, group: Group, envelope: Envelope, count: Array, first: Array, second: Array) -> Array:
-        """The group's messages, one a row, or the one that pools them."""
+        """The group's messages, one a row, or the one that merges them."""
 
-    def reduce_moments(
-        self,
-        group: Group,
-        envelope: Envelope,
-        passes: Passes,
-        x: Tensor,
-        mask: Tensor | None,
-        weight: Tensor | None,
-        running: Running | None,
-        eps: float,
-    ) -> Tensor:
+    def reduce_moments(self, group: Group, envelope: Envelope, passes: Passes, inputs: Inputs) -> Tensor:
+        x, weight, _, _, mask, _, running, eps, _ = inputs
         own = Moments(*self._own(*passes.moments(x, mask)))
         with np.errstate(all="ignore"):
             moments, remainder = self._merge(group, envelope, own, x, mask)

@@ -13,7 +13,7 @@ from syncbn_core.message import VECTORS, message_length
 
 from ...._sync.envelope import Envelope
 from ...._sync.group import Group
-from ...common.inputs import STATISTICS_ROWS, Running, Statistics
+from ...common.inputs import STATISTICS_ROWS, Inputs, Statistics
 from ...common.layout import DTYPE_CODES, dtype_code, working_dtype
 from ..cuda.moments import MomentsKernel
 from ..cuda.nvrtc import Launch
@@ -41,17 +41,8 @@ class CudaReducer(Reducer):
         self._in_float64 = x.dtype == torch.float64
         self._code = DTYPE_CODES[self._dtype]
 
-    def reduce_moments(
-        self,
-        group: Group,
-        envelope: Envelope,
-        passes: Passes,
-        x: Tensor,
-        mask: Tensor | None,
-        weight: Tensor | None,
-        running: Running | None,
-        eps: float,
-    ) -> Tensor:
+    def reduce_moments(self, group: Group, envelope: Envelope, passes: Passes, inputs: Inputs) -> Tensor:
+        x, weight, _, _, mask, _, running, eps, _ = inputs
         width, kernel = self._width, self._moments_kernel
         own_words, partial_words = STATISTICS_ROWS * width, 0 if kernel is None else kernel.partial_words
         sizes = (own_words, self._length, self._room_words(group, envelope, x), partial_words)

@@ -88,7 +88,7 @@ def _exchange_in_float32(
 
 
 def _add_up(group: Group, envelope: Envelope, count: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """The one message that pools the group's."""
+    """The one message that merges the group's."""
     addends, has_moments = len(group.ranks), envelope.header.direction in WITH_MOMENTS
     checksum = header_on_device(envelope, first.device, torch.float64, summed=True)
     if has_moments:

@@ -1,0 +1,63 @@
+"""What a group needs of the way that its messages travel. The kinds are in `transports/`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sized
+from typing import Any
+
+from syncbn_core.arrays import Array
+from syncbn_core.collective import Collective, Wait
+
+from .envelope import Envelope
+
+ALLREDUCE_ABOVE = 64  # senders, of which a node is one; from `benchmarks.scale threshold`
+
+
+def is_large(senders: Sized) -> bool:
+    """It may not depend on the layer: ranks in different layers must meet in one kind of collective."""
+    return len(senders) > ALLREDUCE_ABOVE
+
+
+class Transport(ABC):
+    """The kinds differ in how host vectors travel. A device's tensors take the runtime's `channel`, if there is one."""
+
+    name: str
+    channel: Collective | None = None
+    shortcut: Any = None  # with it the extension gathers by itself, and turns to Python only for a long wait or a fault
+    warn_of_a_detour: Callable[[], None] | None = None  # for a host vector to call
+    _has_carried = _has_summed = False
+
+    @abstractmethod
+    def allgather(self, vector: Array, wait: Wait) -> Array:
+        """Every rank's NumPy vector, one a row."""
+
+    def exchange(self, envelope: Envelope, in_float64: bool, message: Array, wait: Wait) -> tuple[Array, Array | None]:
+        """The ranks' messages, or fewer that they have been merged into; and the ranks' headers, if any differ."""
+        rows = self.allgather(message, wait)
+        return rows, envelope.differing_headers(rows)
+
+    def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
+        return self.channel is not None and self.channel.carries(tensor, wait)
+
+    def sums(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
+        return self.channel is not None and self.channel.carries(tensor, wait) and self.channel.can_sum(tensor, wait)
+
+    def exchange_on_device(self, room: Array | None, summed: bool, tensor: Array, wait: Wait) -> Array:
+        assert self.channel is not None
+        self._has_carried = True
+        if not summed:
+            return self.channel.allgather_on_device(tensor, wait, room)
+        self._has_summed = True
+        return self.channel.allreduce(tensor, wait)
+
+    def name_on_device(self, runtime_name: str) -> str:
+        """How a device's tensors have travelled so far."""
+        return runtime_name + " (allreduce)" * self._has_summed if self._has_carried else self.name
+
+    @property
+    def has_left(self) -> bool:
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Peers that wait for this rank get an error, where the transport can tell them."""
