@@ -14,8 +14,9 @@ extern PyMethodDef kernel_functions[], step_functions[], tensor_functions[], exc
 
 void prepare_kernels(void);
 
-/* Returns -1 with an exception set on failure. */
+/* These return -1 with an exception set on failure. */
 int prepare_arguments(void);
+int prepare_exchange(void);
 
 /* Py_RETURN_NONE in newer headers omits the increment that versions before 3.12 need. */
 static inline PyObject *new_none(void)

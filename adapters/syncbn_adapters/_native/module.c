@@ -12,7 +12,8 @@ PyMODINIT_FUNC PyInit__extension(void)
 {
     prepare_kernels();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (prepare_arguments() < 0 || PyModule_AddFunctions(module, kernel_functions) < 0 ||
+    if (module && (prepare_arguments() < 0 || prepare_exchange() < 0 ||
+                   PyModule_AddFunctions(module, kernel_functions) < 0 ||
                    PyModule_AddFunctions(module, step_functions) < 0 ||
                    PyModule_AddFunctions(module, tensor_functions) < 0 ||
                    PyModule_AddFunctions(module, exchange_functions) < 0 ||

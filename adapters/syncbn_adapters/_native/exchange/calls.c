@@ -2,9 +2,9 @@
 #include "member.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "exchange.h"
 
@@ -16,11 +16,24 @@ static const char MEMBER_CAPSULE[] = "syncbn member";
 /* The flags are guarded by the GIL, and `round_is_open` also by `busy`. */
 struct Member {
     Exchange exchange;
-    pid_t process;
+    unsigned forks;
     bool busy;          /* An allgather is using the mapping, so it must not be unmapped. */
     bool round_is_open; /* `member_try_gather` has posted, and has not seen the round to its end. */
     const char *closed; /* Why, or NULL while open. */
 };
+
+/* How many forks lie between the import and this process. Asking for its id would cost each step two system calls. */
+static unsigned forks;
+
+static void count_fork(void) { forks++; }
+
+int prepare_exchange(void)
+{
+    if (pthread_atfork(NULL, NULL, count_fork) == 0)
+        return 0;
+    PyErr_NoMemory();
+    return -1;
+}
 
 static void raise_sync_error(const char *message)
 {
@@ -78,7 +91,7 @@ static PyObject *attach(PyObject *Py_UNUSED(module), PyObject *args)
         free(member);
         return NULL;
     }
-    member->process = getpid();
+    member->forks = forks;
     int error = exchange_attach(&member->exchange, descriptor, (size_t)index, (size_t)size, last_round);
     if (error) {
         Py_DECREF(capsule);
@@ -255,7 +268,7 @@ static bool is_own_post(const Exchange *exchange, const void *payload, size_t by
 
 static const char *reason_to_refuse(const Member *member, const void *payload, size_t bytes)
 {
-    if (member->process != getpid())
+    if (member->forks != forks)
         return "a forked process, such as a DataLoader worker, cannot use its parent's shared-memory allgather. "
                "Put the model in eval mode there, or wrap the call in unsynced().";
     if (member->closed)

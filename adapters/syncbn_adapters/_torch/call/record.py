@@ -41,6 +41,7 @@ class CallRecord:
     activation: Activation | None  # the layer's own, or what it was joined with
     eps: float
     step: Step
+    width: int
     group: Group  # one of this rank alone, if the call does not synchronise
 
     def __init__(self, state: LayerState, inputs: Inputs, blocks: Sequence[Block] = ()) -> None:
@@ -84,17 +85,17 @@ class CallRecord:
         return self.group.envelope(identity, direction, needs_grad, plan.width, self.number), inputs
 
     def follow(self, plan: Plan, inputs: Inputs) -> None:
-        self.step, self.activation, self.eps = plan.step, inputs.activation, inputs.eps
+        self.step, self.width, self.activation, self.eps = plan.step, plan.width, inputs.activation, inputs.eps
         self.group = (plan.group or self.state.join(plan)) if self.synced else self.state.solo
 
-    def envelope(self, direction: Direction, width: int) -> Envelope:
+    def envelope(self, direction: Direction) -> Envelope:
         """For a message of its backward pass."""
-        return self.group.envelope(self.state.identity, direction, True, width, self.number or 0)
+        return self.group.envelope(self.state.identity, direction, True, self.width, self.number or 0)
 
     def backward(
         self, inputs: Inputs, statistics: Kept, y: Tensor | None, dy: Tensor, needs: Sequence[bool]
     ) -> Gradients:
-        envelope = self.envelope(Direction.BACKWARD, dy.size(1)) if needs[0] else None
+        envelope = self.envelope(Direction.BACKWARD) if needs[0] else None
         run = profiled(self.step.backward, self.group, self.state.identity, "backward")
         return run(self.group, envelope, inputs, statistics, y, dy, needs)
 

@@ -23,7 +23,8 @@ if compat.CAN_COMPILE:
 
 def route(record: CallRecord, inputs: Inputs) -> Tensor:
     x, weight, bias, residual, mask, activation, running, eps, training = inputs
-    tracing, compiling = torch.jit.is_tracing(), compat.is_compiling()
+    compiling = compat.is_compiling()
+    tracing = not compiling and compat.is_tracing()
     is_bare = training and residual is None and not (tracing or compiling or record.in_graph) and type(x) is Tensor
     if is_bare and x.numel() and not (x.is_meta or compat.dispatch_modes() or compat.is_under_a_transform()):
         return train_eagerly(record, inputs)  # the usual call, which its plan checks

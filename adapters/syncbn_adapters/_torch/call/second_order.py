@@ -30,7 +30,7 @@ class _GroupSum(torch.autograd.Function):
         ctx: Any, first: Tensor, second: Tensor, record: CallRecord, direction: Direction
     ) -> tuple[Tensor, Tensor]:
         ctx.record = record
-        envelope = record.envelope(direction, len(first))
+        envelope = record.envelope(direction)
         reducer = (HostReducer if first.is_cpu else DeviceReducer)(first.dtype)
         sums = reducer.sum_over_group(record.group, envelope, GradientSums(first, second))
         return sums[0].to(first.dtype, copy=True), sums[1].to(first.dtype, copy=True)

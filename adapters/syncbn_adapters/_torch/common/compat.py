@@ -95,6 +95,27 @@ NOT_PICKLED = "_compiled_call_impl"  # of a module's attributes
 METHOD_OF_TORCHS_SYNC_LAYER = "_check_non_zero_input_channels"  # the one that its subclasses may call
 
 
+_TENSORS = frozenset({"weight", "bias", "running_mean", "running_var", "num_batches_tracked"})
+
+
+def tensors_of(layer: Any) -> tuple[Any, ...]:
+    """Weight, bias, mean, variance and counter. As attributes they would cost a tenth of a small layer's step."""
+    own = layer.__dict__
+    if not is_compiling() and _has_usual_attributes(layer.__class__) and own.keys().isdisjoint(_TENSORS):
+        try:
+            p, b = own["_parameters"], own["_buffers"]
+            return p["weight"], p["bias"], b["running_mean"], b["running_var"], b["num_batches_tracked"]
+        except KeyError:  # a frozen weight may have become a buffer
+            pass
+    return layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.num_batches_tracked
+
+
+@functools.lru_cache
+def _has_usual_attributes(cls: Any) -> bool:
+    is_usual = cls.__getattr__ is nn.Module.__getattr__ and cls.__getattribute__ is object.__getattribute__
+    return is_usual and not any(hasattr(cls, name) for name in _TENSORS)
+
+
 def check_input_dim(layer: AnyBatchNorm, x: Tensor) -> None:
     layer._check_input_dim(x)
 
@@ -129,6 +150,7 @@ def is_called_as_it_is(module: nn.Module) -> bool:
 
 CAN_COMPILE = torch.__version__ >= "2.6"  # older versions break the graph around the eager operator
 is_compiling: Callable[[], bool] = _private("compiler.is_compiling", _private("_utils.is_compiling"))
+is_tracing: Callable[[], bool] = _private("_C._is_tracing", torch.jit.is_tracing)
 dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack")
 without_dispatch_modes: Callable[[], AbstractContextManager[object]] = _private(
     "utils._python_dispatch._disable_current_modes"

@@ -89,13 +89,12 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
             return cast(Tensor, record_call(self, (input,), {"mask": mask, "residual": residual}))
         compat.check_input_dim(self, input)
         state, training = self._syncbn, self.training
+        weight, bias, mean, var, counter = compat.tensors_of(self)
         running = None
-        if self.track_running_stats or not training:
-            mean, var = self.running_mean, self.running_var
-            if mean is not None and var is not None:
-                running = Running(mean, var, self.num_batches_tracked, self.momentum)
+        if (self.track_running_stats or not training) and mean is not None and var is not None:
+            running = Running(mean, var, counter, self.momentum)
         activation = state.activation if _activation is None else _activation
-        inputs = Inputs(input, self.weight, self.bias, residual, mask, activation, running, self.eps, training)
+        inputs = Inputs(input, weight, bias, residual, mask, activation, running, self.eps, training)
         return sync_batch_norm(state, inputs)
 
     def train(self, mode: bool = True) -> Self:
