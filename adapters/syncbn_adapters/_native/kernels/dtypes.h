@@ -12,9 +12,9 @@ INLINE floats load_bfloat16(const uint16_t *from, size_t count) { return (floats
 INLINE void store_bfloat16(uint16_t *to, size_t count, floats value)
 {
     words bits = (words)value;
-    words nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+    words to_nearest_even = 0x7fff + (bits >> 16 & 1);
     /* Rounding could carry a NaN over into zero. Arithmetic yields quiet NaNs, which survive truncation. */
-    store_halves(to, count, choose(value != value, bits, nearest_even) >> 16);
+    store_halves(to, count, (bits + (to_nearest_even & (words)(value == value))) >> 16);
 }
 
 /* A SiLU with no mask or residual has cases of its own: it is common, and bound by arithmetic rather than memory. */

@@ -19,6 +19,8 @@ INLINE void store_words(void *to, size_t count, words value)
 {
     if (count == WORDS)
         _mm256_storeu_si256(to, (__m256i)value);
+    else if (count == WORDS / 2) /* a masked store is slow on AMD's processors */
+        _mm_storeu_si128(to, _mm256_castsi256_si128((__m256i)value));
     else
         _mm256_maskstore_epi32(to, (__m256i)first_words(count), (__m256i)value);
 }

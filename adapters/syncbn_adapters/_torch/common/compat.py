@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 if TYPE_CHECKING:
     AnyBatchNorm = nn.modules.batchnorm._BatchNorm
@@ -169,7 +169,7 @@ def is_under_a_transform() -> bool:
 
 
 def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+    return profiler._is_profiler_enabled
 
 
 def is_exporting() -> bool:
