@@ -2,12 +2,14 @@
 
 import copy
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.contract.test_recomputation import WRAPPERS, OpaqueRecompute
 from tests.contract.test_uneven import under
 from tests.drop_in.models import CallsFunctional
 from tests.rig.oracle import assert_close, assert_unchanged, check_step, randomise, snapshot, unequal_batches
@@ -57,6 +59,46 @@ def test_each_recomputation_has_the_mask_of_its_forward(job, reentrant, training
     loss.backward()
     for actual, expected in [*pairs, (layer.weight, twin.weight)]:
         assert_close(actual.grad, expected.grad, 2e-5)
+
+
+def on_device(job, **options):
+    x, dy, mask, _ = unequal_batches(job, masked=True, **options)[job.rank]
+    return x.nan_to_num().to(job.device).requires_grad_(), dy.nan_to_num().to(job.device), mask.to(job.device)
+
+
+@pytest.mark.parametrize("wrapper", [*WRAPPERS, "opaque"])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_block_around_backward_is_not_that_of_the_recomputation(job, wrapper, training):
+    layer, (x, dy, mask) = randomise(job.layer()).train(training), on_device(job)
+    [expected] = torch.autograd.grad(layer(x).sin(), x, dy)
+    y = WRAPPERS.get(wrapper, OpaqueRecompute.apply)(lambda x: layer(x).sin(), x)
+    with job.api.masked(layer, mask):
+        y.backward(dy)
+    assert_close(x.grad, expected, 2e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_has_the_values_that_its_mask_had(job, reentrant):
+    """The function draws random numbers before a dropout does, and its buffer is filled again before backward."""
+    layer, gradients = randomise(job.layer()), []
+    for wrap in (lambda function, x: function(x), functools.partial(checkpoint, use_reentrant=reentrant)):
+        torch.manual_seed(0)
+        x, dy, buffer = on_device(job)
+        with job.api.masked(layer, lambda name, x, buffer=buffer: buffer & (torch.rand(()).item() < 2)):
+            y = wrap(lambda x: layer(x).sin() * (torch.rand(x.shape) < 0.5).to(x.device), x)
+        buffer.fill_(True)
+        y.backward(dy)
+        gradients.append(x.grad)
+    assert_close(gradients[1], gradients[0], 2e-5)
+
+
+def test_each_thread_has_its_own_mask(job):
+    layer, (x, _, mask) = randomise(job.layer()).eval(), on_device(job)
+    with job.api.masked(layer, mask), ThreadPoolExecutor(1) as other:
+        outputs = [other.submit(layer, x).result(), layer(x)]
+        outputs += [other.submit(under, job.api.masked(layer, ~mask), layer, x).result(), layer(x)]
+    for y, own in zip(outputs, [None, mask, ~mask, mask]):
+        assert torch.equal(y, layer(x, mask=own))
 
 
 def test_a_mask_that_does_not_fit_names_the_layer_and_the_remedy(job):

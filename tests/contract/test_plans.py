@@ -73,3 +73,20 @@ def test_input_of_one_shape_in_other_forms(job):
     check_step(job, layer, unequal_batches(job, masked=True))
     check_step(job, layer, unequal_batches(job, dtype=torch.bfloat16))
     check_step(job, layer, unequal_batches(job))
+
+
+@pytest.mark.parametrize("way", ["property", "instance", "__getattr__", "buffer"])
+def test_the_weight_is_whatever_the_attribute_gives(job, way):
+    layer, other = trained(job), torch.tensor([2.0, -3.0, 0.5]).to(job.device)
+    if way == "instance":
+        vars(layer)["weight"] = other
+    elif way == "buffer":
+        del layer.weight
+        layer.register_buffer("weight", other)
+    else:
+        members = {
+            "property": {"weight": property(lambda self: other)},
+            "__getattr__": {"__getattr__": lambda self, n: other if n == "weight" else nn.Module.__getattr__(self, n)},
+        }
+        layer.__class__ = type("Wrapped", (type(layer),), members[way])
+    check_step(job, layer, unequal_batches(job))

@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from syncbn_adapters._torch.call import checkpoints
+from syncbn_adapters._torch.common import compat
 from syncbn_core import SyncError
 from tests.rig.oracle import assert_close, check_step, randomise, unequal_batches
 
@@ -168,3 +171,14 @@ def test_a_wrapper_that_shows_nothing_works_while_there_is_no_doubt(job):
     program.forward(synced=False)
     with pytest.raises(SyncError, match=r"layer 'bn' is being recomputed.*inside and outside unsynced\(\)"):
         backward()
+
+
+def test_a_torch_whose_checkpoints_cannot_be_found_is_an_error(job):
+    backward = Program(job, NON_REENTRANT).forward()
+    checkpoints.prove_that_torchs_are_found.cache_clear()
+    with (
+        mock.patch.object(compat, "is_checkpoint_frame", lambda _: False),
+        pytest.raises(RuntimeError, match="cannot tell which call a checkpoint of torch"),
+    ):
+        backward()
+    checkpoints.prove_that_torchs_are_found()

@@ -1,5 +1,6 @@
 """torch.compile with Inductor: one whole graph, compiled once, equal to eager."""
 
+import contextlib
 import functools
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from syncbn_core import SyncError
 from tests.contract.test_drop_in import Slimmable
+from tests.contract.test_masked import on_device
 from tests.contract.test_uneven import check_absent_rank, under
 from tests.drop_in.models import Block, CallsFunctional, CallsSuper, Residual, check_against_one_process
 from tests.rig.oracle import (
@@ -154,6 +156,40 @@ def test_a_checkpoint_around_a_graph_needs_its_block_in_backward(job):
     y = under(job.api.absent(), functools.partial(checkpoint, compile_whole(job.layer()), use_reentrant=True), x)
     with pytest.raises(SyncError, match=r"Call backward\(\) inside the block"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_a_graph_never_takes_another_mask(job, training, reentrant):
+    compile_whole, _ = counting_compiler("aot_eager")
+    layer, (x, dy, mask) = randomise(job.layer()).train(training), on_device(job)
+    run = functools.partial(checkpoint, compile_whole(lambda x: layer(x).sin()), use_reentrant=reentrant)
+    for first, second in [(None, mask), (mask, None), (mask, ~mask)]:
+        blocks = [contextlib.nullcontext() if own is None else job.api.masked(layer, own) for own in (first, second)]
+        y = under(blocks[0], run, x)
+        with pytest.raises(SyncError, match=r"Call backward\(\) inside the block"), blocks[1]:
+            y.backward(dy)
+    with job.api.masked(layer, mask):
+        run(x).backward(dy)
+    assert_close(x.grad, torch.autograd.grad(layer(x, mask=mask).sin(), x, dy)[0], 2e-5)
+
+
+def test_a_checkpoint_inside_a_graph_keeps_a_frozen_layers_mask(job):
+    compile_whole, _ = counting_compiler()
+    layer, (x, dy, mask) = randomise(job.layer()).eval(), on_device(job)
+    run = compile_whole(lambda x: checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False))
+    under(job.api.masked(layer, mask), run, x).backward(dy)
+    assert_close(x.grad, torch.autograd.grad(layer(x, mask=mask).sin(), x, dy)[0], 2e-5)
+
+
+def test_masked_layers_and_steps_share_one_graph(job):
+    compile_whole, counter = counting_compiler("aot_eager")
+    layers, run = nn.ModuleList(randomise(job.layer(), n) for n in range(3)), compile_whole(lambda layer, x: layer(x))
+    for seed in range(2):
+        for layer in layers:
+            call = lambda x, mask, layer=layer: under(job.api.masked(layers, mask), functools.partial(run, layer), x)  # noqa: E731
+            check_step(job, layer, unequal_batches(job, masked=True, seed=seed), call=call)
+    assert counter.frame_count == 1
 
 
 def test_under_ddp(job):

@@ -236,3 +236,18 @@ def test_converted_models_copy_and_pickle_by_public_paths(norm):
         assert_unchanged(twin, snapshot(model))
         assert torch.equal(twin(x), copy.deepcopy(model)(x))
         assert twin.bn.running_mean is not model.bn.running_mean
+
+
+@pytest.mark.parametrize("parent", [nn.BatchNorm2d, models.CallsFunctional])
+def test_a_forward_that_is_replaced_between_two_conversions(job, parent):
+    class Norm(parent):
+        pass
+
+    def forward(self, x):
+        self.num_batches_tracked.add_(1)
+        statistics = self.running_mean, self.running_var
+        return torch.nn.functional.batch_norm(x, *statistics, self.weight, self.bias, True).tanh()
+
+    revert(convert(Norm(3)))
+    Norm.forward = forward
+    check_step(job, convert(randomise(Norm(3))), unequal_batches(job), activation=nn.Tanh())

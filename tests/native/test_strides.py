@@ -1,8 +1,10 @@
 """The native kernels behind the layer, on whatever shapes and strides hypothesis can make."""
 
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from syncbn_adapters._native import extension
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from tests.rig.oracle import ALONE, TOLERANCE, check_step, make_batch, randomise
 
@@ -40,3 +42,15 @@ def test_any_shape_and_strides(data, dtype, relu, residual):
         return y
 
     check_step(ALONE, layer, [batch], relu=relu, arrange=for_input, call=call)
+
+
+def test_a_signature_shows_all_that_a_step_depends_on():
+    x = torch.randn(2, 2)
+    others = [x[:1], x.T, x[None], x.double(), x.int(), x.bfloat16(), x.half(), x._neg_view(), None]
+    others.append(torch._efficientzerotensor((2, 2)))
+    signatures = [extension.signature(x, tensor) for tensor in (x, *others)]
+    assert None not in signatures and len(set(signatures)) == len(signatures)
+    assert extension.signature(torch.nn.Parameter(x + 1), x) == signatures[0]
+    subclass = x.as_subclass(type("Subclass", (torch.Tensor,), {}))
+    for unreadable in (x.to_sparse(), x.to("meta"), subclass, 1.0, torch.ones((1,) * 64)):
+        assert extension.signature(unreadable, unreadable) is None

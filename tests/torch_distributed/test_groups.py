@@ -215,7 +215,8 @@ def test_forked_data_loader_workers_do_no_harm(job):
 @pytest.mark.disposable
 def test_a_restarted_job_is_set_up_afresh(job):
     layer = job.layer(scope="node")
-    for attempt in range(2):
+    for attempt in range(3):
+        _kept = dist.distributed_c10d._get_default_store() if attempt == 2 else None  # so that nothing is freed
         dist.destroy_process_group()
         store = f"file://{os.getcwd()}/store{attempt}"
         dist.init_process_group("gloo", init_method=store, rank=job.rank, world_size=job.size)

@@ -45,14 +45,14 @@ class Masking(Block):
         # their names too, under a key that is the same in every step.
         self.key = (this_thread.number, len([block for block in this_thread.blocks if isinstance(block, Masking)]))
 
-    def _name_of(self, state: LayerState) -> str | None:
-        return state.masked_as.get(self.key) if is_compiling() else self._names.get(state)
-
     def applies_to(self, state: LayerState, training: bool) -> bool:
-        return self._name_of(state) is not None
+        return self.key in state.masked_as if is_compiling() else state in self._names
+
+    def _name_of(self, state: LayerState) -> str:
+        return state.masked_as[self.key] if is_compiling() else self._names[state]
 
     def ask(self, state: LayerState, x: Tensor) -> Tensor | None:
-        return self._source if isinstance(self._source, Tensor) else self._source(self._name_of(state) or "", x)
+        return self._source if isinstance(self._source, Tensor) else self._source(self._name_of(state), x)
 
     def mask_for(self, state: LayerState, x: Tensor) -> Tensor | None:
         mask = self.ask(state, x)
