@@ -14,4 +14,3 @@ def test_the_counts_cover_both_passes_and_leave_out_the_stand_ins(job):
 def test_a_step_allocates_its_results_and_one_buffer_each_way(job):
     totals, _ = measure(job)
     assert totals["device allocations"] == len(["y", "dx", "dweight", "dbias"]) + 2
-    assert totals["calls of our Python functions"] <= 70

@@ -132,7 +132,7 @@ class Group:
         rows, headers = self._send_from_host(transport, exchange, envelope, message)
         if headers is not None:
             self.check_headers(headers)
-        return rows
+        return rows.view(message.dtype).reshape(-1, len(message))
 
     def exchange_on_device(
         self, envelope: Envelope, tensor: Array, room: Array | None = None, summed: bool = False

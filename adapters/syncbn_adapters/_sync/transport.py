@@ -33,7 +33,7 @@ class Transport(ABC):
         """Every rank's NumPy vector, one a row."""
 
     def exchange(self, envelope: Envelope, in_float64: bool, message: Array, wait: Wait) -> tuple[Array, Array | None]:
-        """The ranks' messages, or fewer that they have been merged into; and the ranks' headers, if any differ."""
+        """The bytes of the ranks' messages, or of fewer that merge them; and the ranks' headers, if any differ."""
         rows = self.allgather(message, wait)
         return rows, envelope.differing_headers(rows)
 

@@ -109,7 +109,6 @@ class TwoLevel(Transport):
     def exchange(self, envelope: Envelope, in_float64: bool, message: Array, wait: Wait) -> tuple[Array, Array | None]:
         with self._together(wait):
             verdict, result = self._exchange(envelope.header, in_float64, message, wait)
-            result = result.view(message.dtype).reshape(-1, len(message))
             if verdict is Verdict.AGREED:
                 return result, None
             notes = self._allgather(np.append(envelope.words, message.nbytes), wait)
