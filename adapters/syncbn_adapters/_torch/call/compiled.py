@@ -246,7 +246,8 @@ torch.library.register_autograd("syncbn::normalize", _differentiate, setup_conte
 
 
 def checked_in_graph(state: LayerState, running: Running) -> Running:
-    return running._replace(mean=torch.ops.syncbn.checked_once(running.mean, state.ticket, _REVISION))
+    mean, var, counter, momentum = running
+    return Running(torch.ops.syncbn.checked_once(mean, state.ticket, _REVISION), var, counter, momentum)
 
 
 def train_in_graph(forecast: CallRecord, inputs: Inputs) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..common import compat
 from ..common.checks import check_inputs, is_dtensor
-from ..common.inputs import Inputs
+from ..common.inputs import Inputs, replaced
 from .modes import Block, Masking, Unsynced, innermost, open_blocks
 from .record import CallRecord, begin
 from .route import route
@@ -50,7 +50,7 @@ def _in_blocks(record: CallRecord, blocks: Sequence[Block], inputs: Inputs) -> T
     if masking is not None or record.absent:
         check_inputs(state.identity, inputs)
     if masking is not None:
-        inputs = inputs._replace(mask=record.take_mask(masking, x))
+        inputs = replaced(inputs, mask=record.take_mask(masking, x))
     if (record.absent or observer is not None) and is_dtensor(x):
         raise TypeError(
             f"{state.identity} got a DTensor under {'absent' if record.absent else 'recalibrate'}(), which goes by "
@@ -59,8 +59,8 @@ def _in_blocks(record: CallRecord, blocks: Sequence[Block], inputs: Inputs) -> T
     stand_in = None
     if record.absent:
         stand_in = _stand_in(record, inputs, innermost(blocks, StandIn) is not None)
-        inputs = inputs._replace(x=x[:0], mask=None, residual=None if inputs.residual is None else inputs.residual[:0])
-    y = route(record, inputs if observer is None else inputs._replace(running=None))
+        inputs = replaced(inputs, x=x[:0], mask=None, residual=None if inputs.residual is None else inputs.residual[:0])
+    y = route(record, inputs if observer is None else replaced(inputs, running=None))
     if observer is not None and inputs.running is not None:
         observer(inputs.x, inputs.mask, inputs.running)
     # The sum of nothing is zero, but it leads the backward pass to this rank's exchange.

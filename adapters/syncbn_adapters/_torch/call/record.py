@@ -13,7 +13,7 @@ from ..._sync.group import Group
 from ..common.activation import Activation
 from ..common.checks import check_momentum
 from ..common.compat import NO_BACKWARD
-from ..common.inputs import Gradients, Inputs
+from ..common.inputs import Gradients, Inputs, replaced
 from ..step.base import Kept, Step
 from . import replay
 from .checkpoints import Span, find_place
@@ -74,7 +74,7 @@ class CallRecord:
             self.number = identity.calls = identity.calls + self.synced
         if self.is_repeat:  # some wrappers switch tracking off in the first forward, and count on the second
             moves = moves and not (first or self).moved
-            inputs = inputs if moves else inputs._replace(running=None)
+            inputs = inputs if moves else replaced(inputs, running=None)
         elif inputs.training and not self.in_backward:
             state.latest_moved = moves
         if moves:

@@ -9,7 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from ..common import compat
 from ..common.activation import activate
 from ..common.checks import check_inputs, check_transforms, is_dtensor
-from ..common.inputs import Inputs
+from ..common.inputs import Inputs, replaced
 from ..common.layout import holds_its_values
 from ..common.plain import plain_batch_norm
 from .dtensor import run_on_local_tensors
@@ -48,7 +48,7 @@ def route(record: CallRecord, inputs: Inputs) -> Tensor:
         train = train_in_graph if record.in_graph else _train_outside_graph if compiling else _train_with_care
         if residual is None or residual.dtype == x.dtype:
             return train(record, inputs)
-        y = train(record, inputs._replace(residual=None, activation=None))  # the sum has a wider dtype
+        y = train(record, replaced(inputs, residual=None, activation=None))  # the sum has a wider dtype
     if residual is not None:
         y = y + residual
     return y if activation is None else activate(y, *activation)
@@ -70,7 +70,7 @@ def _train_with_care(record: CallRecord, inputs: Inputs) -> Tensor:
         # A subclass such as MONAI's then gives the result its class and metadata, as it does for F.batch_norm.
         def batch_norm(x: Tensor, residual: Tensor | None) -> Tensor:
             x, residual = _undressed(x), residual if residual is None else _undressed(residual)
-            return _train_with_care(record, inputs._replace(x=x, residual=residual))
+            return _train_with_care(record, replaced(inputs, x=x, residual=residual))
 
         return handle_torch_function(batch_norm, operands, *operands)
     if compat.is_under_a_transform():

@@ -48,6 +48,13 @@ class Plan:
         self.group: Group | None = None  # until a call synchronises, since finding it may take every rank
 
 
+class Name:
+    """torch 2.6 would compile anew for each bare string in a dict, even if the graph does not read it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
 class LayerState:
     def __init__(
         self,
@@ -77,7 +84,7 @@ class LayerState:
         self.solo = Group((0,), 0, settings)
         self.history = History()
         self.observer: Callable[[Tensor, Tensor | None, Running], None] | None = None  # while `recalibrate` runs
-        self.masked_as: dict[tuple[int, int], str] = {}  # its name in each open `masked` block
+        self.masked_as: dict[tuple[int, int], Name] = {}  # in each open `masked` block
         self.was_masked = False
         # All that there is to go by under a checkpoint wrapper that hides its calls.
         self.latest_moved: bool | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -32,6 +32,15 @@ class Inputs(NamedTuple):
     running: Running | None = None
     eps: float = 0.0
     training: bool = True  # if false it uses `running`, or without that this rank's batch
+
+
+def replaced(inputs: Inputs, **changes: Any) -> Inputs:
+    """As `_replace`, which torch 2.6 cannot compile."""
+    values: list[Any] = [changes.get(name, inputs[place]) for place, name in enumerate(_FIELDS)]
+    return Inputs(*values)
+
+
+_FIELDS = Inputs._fields
 
 
 def kept_for(inputs: Inputs, y: Tensor) -> tuple[Tensor | None, Tensor | None]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._sync.envelope import Envelope
 from ..._sync.group import Group
-from ..common.inputs import Gradients, Inputs
+from ..common.inputs import Gradients, Inputs, replaced
 
 Kept = Any  # the rows of `Statistics`, as a tensor or in a cheaper form that the step's `as_rows` knows
 
@@ -59,4 +59,4 @@ class Step(ABC):
 
     def activations_input(self, inputs: Inputs, statistics: Kept, y: Tensor | None) -> Tensor:
         """Just as forward had it, or the output that stands in for it."""
-        return self.normalize(inputs._replace(activation=None), statistics) if y is None else y
+        return self.normalize(replaced(inputs, activation=None), statistics) if y is None else y
