@@ -58,13 +58,13 @@ MERGEABLE = WITH_MOMENTS | {Direction.BACKWARD, Direction.BACKWARD_WITH_CREATE_G
 class Identity:
     """One layer, as its peers know it: by `name`, or failing that by `origin`, the line that built it."""
 
-    __slots__ = ("__weakref__", "calls", "envelopes", "name", "origin")
+    __slots__ = ("__weakref__", "calls", "in_groups", "name", "origin")
 
     def __init__(self, name: str | None, origin: str = "") -> None:
         self.name = name
         self.origin = origin
         self.calls = 0  # how often it has been called to synchronise, where a framework counts
-        self.envelopes: dict[object, Any] = {}  # the headers that its groups have prepared for it
+        self.in_groups: dict[object, Any] = {}  # what its groups keep for it: its ordinal, and prepared headers
 
     def __str__(self) -> str:
         return _describe_layer(self.name is not None, self.origin if self.name is None else self.name)

@@ -12,4 +12,4 @@ class SyncBatchNorm(AdapterLayer):
 
 globals().update(names_for(SyncBatchNorm))
 if TYPE_CHECKING:
-    from ._torch.api import *  # type: ignore[assignment]  # noqa: F403
+    from ._torch.names import *  # noqa: F403

@@ -202,5 +202,5 @@ def test_host_vectors_cross_a_backend_that_takes_only_cuda_tensors(job):
     with layer_over_nccl() as make_layer:
         group = make_layer(3)._syncbn.group(torch.device("cuda", 0))
         for values in (torch.randn(5).double().numpy(), torch.arange(7, dtype=torch.uint8).numpy()):
-            wait = group.wait(group.single_envelope("test", Direction.ALLGATHER, 0))
+            wait = group.single_envelope("test", Direction.ALLGATHER, 0).wait()
             assert group.transport.allgather(values, wait).tolist() == [values.tolist()]

@@ -1,6 +1,7 @@
 """Copies and pickles of a plugin's layers."""
 
 import copy
+import inspect
 import io
 import pickle
 import re
@@ -17,6 +18,12 @@ from tests.rig.oracle import ALONE, check_step, randomise, unequal_batches
 class OwnForward(nn.BatchNorm2d):
     def forward(self, x):
         return super().forward(x)
+
+
+def test_an_adapters_functions_can_be_sent_to_a_spawned_rank():
+    for name in torch_distributed.__all__:
+        assert pickle.loads(pickle.dumps(getattr(torch_distributed, name))).__name__ == name
+    assert list(inspect.signature(torch_distributed.allgather).parameters) == ["tensor", "scope", "name"]
 
 
 def through_torch_save(layer):

@@ -18,7 +18,7 @@ import torch
 
 from syncbn_adapters._native import extension
 from syncbn_adapters._sync import transport as _transport
-from syncbn_adapters._sync.group import Group
+from syncbn_adapters._sync.group import Envelope
 from syncbn_core.collective import Directory
 from tests.rig.cluster import TEST_LIMIT
 
@@ -67,14 +67,14 @@ class Job:
     @contextlib.contextmanager
     def traffic(self):
         """The length of each vector that is sent in this block, by whichever route. Set-up is not counted."""
-        lengths, send = [], Group.send
+        lengths, send = [], Envelope.send
 
-        def counted(group, operation, envelope, vector):
+        def counted(envelope, operation, vector):
             lengths.append(len(vector))
-            return send(group, operation, envelope, vector)
+            return send(envelope, operation, vector)
 
         with (
-            mock.patch.object(Group, "send", counted),
+            mock.patch.object(Envelope, "send", counted),
             mock.patch.object(extension, "forward", _counting_posts(extension.forward, lengths)),
             mock.patch.object(extension, "backward", _counting_posts(extension.backward, lengths)),
         ):
@@ -91,7 +91,7 @@ def _counting_posts(native_step, lengths):
         (first, _), known = extension.last_post(member), len(lengths)
         native_step(layout, threads, x, mask, statistics, peers, *rest)
         last, size = extension.last_post(member)
-        if len(lengths) == known:  # else it turned to the group, which has counted
+        if len(lengths) == known:  # else it turned to the envelope, which has counted
             lengths.extend([size // 8] * ((last - first) % 2**32))
 
     return counted

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from syncbn_adapters._native import extension
-from syncbn_adapters._sync.group import Group
+from syncbn_adapters._sync.group import Envelope
 from syncbn_adapters._torch.call.state import Plan
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core import SyncError
@@ -91,7 +91,7 @@ def test_an_interrupt_on_the_way_back_to_python_leaves_the_group(job):
     layer = set_up(job)
     x, before = unequal_batches(job)[job.rank].x, snapshot(layer)
     if job.rank == 0:
-        with mock.patch.object(Group, "exchange", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        with mock.patch.object(Envelope, "exchange", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
             layer(x)
         assert layer._syncbn.group(job.device).is_broken
         assert_unchanged(layer, before)
@@ -104,13 +104,13 @@ def test_an_interrupt_on_the_way_back_to_python_leaves_the_group(job):
 def test_plans_do_not_pile_up_as_shapes_vary():
     def live_plans():
         gc.collect()
-        return sum(type(thing) is Plan for thing in gc.get_objects())
+        return sum(type(thing) in (Plan, Envelope) for thing in gc.get_objects())
 
     layer, before = SyncBatchNorm(3), live_plans()
     for length in range(2, 300):
         x = torch.randn(2, 3, length)
         assert_close(layer(x), torch.nn.functional.batch_norm(x, None, None, training=True), 2e-5)
-    assert 0 < live_plans() - before <= 32
+    assert 0 < live_plans() - before <= 32 + 1
 
 
 @pytest.mark.parametrize("change", [lambda t: t.mT.contiguous().mT if t.dim() > 1 else t, torch.Tensor.double])

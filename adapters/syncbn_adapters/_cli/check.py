@@ -57,7 +57,7 @@ def _examine(adapter: Any, device: torch.device, scope: Scope | None) -> tuple[i
     transport, path = "none" if group.alone else group.transport.name, None
     if device.type != "cpu" and not group.alone:
         path = "through the host"
-        if group.carries(group.single_envelope("check", Direction.ALLGATHER, 0), layer.weight):
+        if group.single_envelope("check", Direction.ALLGATHER, 0).carries(layer.weight):
             transport, path = group.transport.name_on_device(layer._runtime.name), "on the device"
 
     os.environ.pop("BYTEPS_SKIP_SYNC_BN", None)  # the report is global, whatever the layers do

@@ -13,8 +13,7 @@ from syncbn_core.message import Direction, Identity, read_gradient_sums, read_mo
 from syncbn_core.scope import Scope
 from syncbn_core.settings import Settings
 
-from .._sync.envelope import Envelope
-from .._sync.group import Group
+from .._sync.group import Envelope, Group
 from .._sync.setup.groups import Request, find_group
 from .._sync.transports.runtime import OverRuntime
 from .mpi import RUNTIME, Channel
@@ -111,7 +110,7 @@ class Step:
             raise SyncError(channel.mailbox.fault)
         by_ticket = OverRuntime(RUNTIME.name, channel.about((self._ticket, envelope.header.direction)))
         try:
-            return self._group.exchange(envelope, message, transport=by_ticket)
+            return envelope.exchange(message, transport=by_ticket)
         except SyncError as error:
             channel.mailbox.abandon(str(error))
             raise

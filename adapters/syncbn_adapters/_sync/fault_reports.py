@@ -25,10 +25,7 @@ class FaultReports:
     """One group's topics on the job's side channel. `name` is the same on its ranks, and no other group's."""
 
     def __init__(self, channel: SideChannel, name: str, ranks: Ranks, rank: int) -> None:
-        self._channel = channel
-        self._name = name
-        self._ranks = ranks
-        self._rank = rank
+        self._channel, self._name, self._ranks, self._rank = channel, name, ranks, rank
         self._exchanges = itertools.count()
         self._knows_of_a_failure = False
         self._calls = ""  # the topic of the present exchange's calls

@@ -1,14 +1,15 @@
-"""A group of ranks at work: it gives each message its header, and checks the headers that come back."""
+"""A group of ranks gives each message a header, in an envelope that sends it, and checks the headers that return."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,77 +23,53 @@ from syncbn_core.scope import Ranks
 from syncbn_core.settings import Settings
 from syncbn_core.summed import matches
 
-from .envelope import Envelope
 from .fault_reports import FaultReports
 from .transport import Transport, is_large
 
 _Result = TypeVar("_Result")
 WaitTimer = Callable[[Array], AbstractContextManager[None]]
 
+_MOST_SINGLES = 256
 _OLDEST_KEPT = 1024  # a forward whose graph is retained for good gets older with every step
 
 
-@functools.lru_cache(maxsize=256)
-def _single_envelope(name: str, direction: Direction, width: int, group_size: int) -> Envelope:
-    return Envelope(Header.of(Identity(name), direction, False, width, 0), group_size)
-
-
-class _Order:
-    """Layers are counted by first use, not by construction: a rank may build some that it never synchronises."""
-
-    def __init__(self) -> None:
-        self._ordinals: WeakKeyDictionary[Identity, int] = WeakKeyDictionary()
-        self._count = 0
-
-    def ordinal_of(self, identity: Identity) -> int:
-        self._count += identity not in self._ordinals
-        return self._ordinals.setdefault(identity, self._count)
-
-
+@dataclass(eq=False)
 class Group:
-    def __init__(
-        self,
-        ranks: Ranks,
-        rank: int,
-        settings: Settings,
-        transport: Transport | None = None,
-        *,
-        reports: FaultReports | None = None,
-        nodes: Sequence[str] = (),
-        lost_error: type[SyncError] = SyncError,
-        advice: Advice = PLAIN_ADVICE,
-    ) -> None:
-        self.ranks = ranks
-        self.rank = rank
-        self.settings = settings
-        self.transport = transport
-        self.alone = transport is None
-        self.nodes = nodes  # of every rank that took part in the set-up
+    ranks: Ranks
+    rank: int
+    settings: Settings
+    transport: Transport | None = None
+    nodes: Sequence[str] = ()  # of every rank that took part in the set-up
+    _reports: FaultReports | None = None
+    lost_error: type[SyncError] = SyncError
+    advice: Advice = PLAIN_ADVICE
+
+    def __post_init__(self) -> None:
+        self.alone = self.transport is None
         self.is_closed = False
         self.fault: str | None = None  # found after its call had returned; every later call raises it
-        self._reports = reports
-        self._broken: str | None = None
-        self._lost_error = lost_error
-        self._advice = advice
+        self.broken: str | None = None
         self._warned_of: set[str] = set()
-        self._order = _Order()
-        self._pid = os.getpid()
-        self._timer: WaitTimer | None = None
+        # Layers are counted by first use, not by construction: a rank may build some that it never synchronises.
+        self._order = itertools.count(1)
+        self._singles: dict[object, Envelope] = {}
+        self.pid = os.getpid()
+        self.timer: WaitTimer | None = None
         self._choose_shortcut()
 
     def _choose_shortcut(self) -> None:
-        is_usual = not self.settings.debug and self._broken is None and self._timer is None
+        is_usual = not self.settings.debug and self.broken is None and self.timer is None
         self.shortcut = self.transport.shortcut if is_usual and self.transport is not None else None
 
     @contextmanager
     def timed_by(self, timer: WaitTimer) -> Iterator[None]:
         """In this block every message is sent inside `timer(message)`."""
-        self._timer = timer
+        self.timer = timer
         self._choose_shortcut()
         try:
             yield
         finally:
-            self._timer = None
+            self.timer = None
             self._choose_shortcut()
 
     def envelope(
@@ -103,125 +80,35 @@ class Group:
             raise SyncError(self.fault)
         age = identity.calls - number
         key = (self._order, direction, needs_grad, width, age)
-        envelope: Envelope | None = identity.envelopes.get(key)
+        envelope: Envelope | None = identity.in_groups.get(key)
         if envelope is None:
-            header = Header.of(identity, direction, needs_grad, width, self._order.ordinal_of(identity), age)
-            envelope = Envelope(header, len(self.ranks))
+            ordinal = identity.in_groups[self._order] = identity.in_groups.get(self._order) or next(self._order)
+            envelope = Envelope(self, Header.of(identity, direction, needs_grad, width, ordinal, age))
             if age <= _OLDEST_KEPT:
-                identity.envelopes[key] = envelope
+                identity.in_groups[key] = envelope
         return envelope
 
     def single_envelope(self, name: str, direction: Direction, width: int) -> Envelope:
         """For a message that belongs to no layer's training, and so takes no place in the order of first use."""
         if self.fault is not None:
             raise SyncError(self.fault)
-        return _single_envelope(name, direction, width, len(self.ranks))
+        key = (name, direction, width)
+        if key not in self._singles:
+            self._singles = self._singles if len(self._singles) < _MOST_SINGLES else {}
+            self._singles[key] = Envelope(self, Header.of(Identity(name), direction, False, width, 0))
+        return self._singles[key]
 
-    def exchange(
-        self, envelope: Envelope, message: Array, in_float64: bool = True, transport: Transport | None = None
-    ) -> Array:
-        """The ranks' messages, one a row; or fewer rows, where they have been merged on the way.
-
-        `message` is a NumPy array, of float64 or of bytes, that starts with `envelope.words`. The headers are checked.
-        `in_float64` says that its moments are of float64 input, all of whose digits count. A `transport` stands in
-        for the group's own.
-        """
-        if transport is None:
-            transport = self._transport_for(envelope)
-        exchange = functools.partial(transport.exchange, envelope, in_float64)
-        rows, headers = self._send_from_host(transport, exchange, envelope, message)
-        if headers is not None:
-            self.check_headers(headers)
-        return rows.view(message.dtype).reshape(-1, len(message))
-
-    def exchange_on_device(
-        self, envelope: Envelope, tensor: Array, room: Array | None = None, summed: bool = False
-    ) -> Array:
-        """For a tensor that the group `carries`. The rows come back unchecked, and perhaps as the flat `room`.
-
-        One that it `sums` may be `summed`, and overwritten with the total.
-        """
-        exchange = self._transport_for(envelope).exchange_on_device
-        return self.send(functools.partial(exchange, room, summed), envelope, tensor)
-
-    def _transport_for(self, envelope: Envelope) -> Transport:
-        transport = self.transport
-        assert transport is not None
-        if self.settings.debug:  # a collective of one size first, for runtimes that abort or hang on unequal sizes
-            words = envelope.words.astype(np.float32)
-            self.check_headers(self._send_from_host(transport, transport.allgather, envelope, words))
-        return transport
-
-    def _send_from_host(
-        self, transport: Transport, operation: Callable[[Array, Wait], _Result], envelope: Envelope, vector: Array
-    ) -> _Result:
-        if transport.warn_of_a_detour is not None:
-            transport.warn_of_a_detour()
-        try:
-            return self.send(operation, envelope, vector)
-        except UnequalSizes as error:
-            headers = [Header.decode_bytes(head) for head in error.heads]
-            fault = find_fault(headers, error.senders or self.ranks, self._advice)
-            raise self._out_of_step(fault or f"in {envelope.header}, {error}") from None
-
-    def carries(self, envelope: Envelope, tensor: Array) -> bool:
-        """Whether this accelerator's tensors can be gathered without passing through the host."""
-        return self.transport is not None and self._probe(self.transport.carries, envelope, tensor)
-
-    def sums(self, envelope: Envelope, tensor: Array, in_float64: bool) -> bool:
-        """Whether messages on this accelerator are added up instead.
-
-        That costs digits which float64 input needs, and a device cannot ask for a second allreduce.
-        """
-        if in_float64 or self.transport is None or not is_large(self.ranks):
-            return False
-        return self._probe(self.transport.sums, envelope, tensor)
-
-    def _probe(self, ask: Callable[[Array, Callable[[], Wait]], bool], envelope: Envelope, tensor: Array) -> bool:
-        try:
-            return ask(tensor, lambda: self.wait(envelope))
-        except RuntimeError as error:
-            add_context(error, f"in {envelope.header} on rank {self.rank}")
-            raise
-
-    def send(self, operation: Callable[[Array, Wait], _Result], envelope: Envelope, vector: Array) -> _Result:
-        """Run one of the transport's operations under a clock, and put the layer's name on what it raises."""
-        if self._broken is not None:
-            raise SyncError(f"{envelope.header} cannot run: {self._broken}. Restart the job.")
-        if os.getpid() != self._pid:
-            raise SyncError(
-                f"{envelope.header} was called in a forked process, such as a DataLoader worker, which is not a rank. "
-                "Call it there in eval mode or inside unsynced()."
-            )
-        try:
-            if self._timer is None:
-                return operation(vector, self.wait(envelope))
-            with self._timer(vector):
-                return operation(vector, self.wait(envelope))
-        except UnequalSizes:
-            raise
-        except (SyncError, KeyboardInterrupt):
-            # The abandoned collective may still complete, and would pair each later message with the wrong one.
-            self._break(f"{list_ranks(self.ranks)} are out of step since {envelope.header} was cut short")
-            raise
-        except Exception as error:
-            add_context(error, f"in {envelope.header} on rank {self.rank}")
-            raise
-
-    def _break(self, reason: str) -> None:
-        self._broken = reason
+    def give_up(self, reason: str) -> None:
+        self.broken = reason
         self._choose_shortcut()
 
     @property
     def is_broken(self) -> bool:
-        return self._broken is not None or (self.transport is not None and self.transport.has_left)
-
-    def wait(self, envelope: Envelope) -> Wait:
-        return Wait(envelope.header, self.rank, self.ranks, self.settings.timeout, self._lost_error, self._advice)
+        return self.broken is not None or (self.transport is not None and self.transport.has_left)
 
     def close(self) -> None:
         """For a runtime that shuts down. Peers that wait for this rank get an error."""
-        self._break("its runtime or process group was shut down after its forward pass")
+        self.give_up("its runtime or process group was shut down after its forward pass")
         self.is_closed = True
         if self.transport is not None:
             self.transport.close()
@@ -234,23 +121,131 @@ class Group:
         if self._reports is not None and (headers := self._reports.compare_headers(occasion, envelope.words)):
             self.check_headers(np.array(list(headers.values())), list(headers))
         if not matches(checksum, envelope.prefix, len(self.ranks))[:CHECKED_WORDS].all():
-            raise self._out_of_step(
+            raise self.out_of_step(
                 f"{envelope.header} on rank {self.rank} met another layer or call on some rank of its group, which "
-                f"SYNCBN_DEBUG=1 names. {self._advice.with_order(self._advice.other_layers)}"
+                f"SYNCBN_DEBUG=1 names. {self.advice.with_order(self.advice.other_layers)}"
             )
         self._warned_of.add(occasion)
 
     def check_headers(self, rows: Array, senders: Sequence[int] | None = None) -> None:
         headers, senders = [Header.decode(row) for row in rows], senders or self.ranks
-        fault = find_fault(headers, senders, self._advice)
+        fault = find_fault(headers, senders, self.advice)
         if fault is not None:
-            raise self._out_of_step(fault)
-        mismatch = find_label_mismatch([header for header in headers if header is not None], senders, self._advice)
+            raise self.out_of_step(fault)
+        mismatch = find_label_mismatch([header for header in headers if header is not None], senders, self.advice)
         if mismatch is not None and mismatch not in self._warned_of:
             self._warned_of.add(mismatch)
             warnings.warn(mismatch, stacklevel=2)
 
-    def _out_of_step(self, fault: str) -> SyncError:
+    def out_of_step(self, fault: str) -> SyncError:
         # Every rank sees the fault, so all count afresh and a job that catches the error can go on.
-        self._order = _Order()
+        self._order = itertools.count(1)
         return SyncError(fault)
+
+
+@functools.cache
+def solo_group(settings: Settings) -> Group:
+    """For calls that send nothing. There is one, since layers keep their envelopes for each group."""
+    return Group((0,), 0, settings)
+
+
+class Envelope:
+    """For one kind of message of one layer in one group. Made once, so that a step pays nothing for its header."""
+
+    __slots__ = ("group", "header", "on_device", "prefix", "words")
+
+    def __init__(self, group: Group, header: Header) -> None:
+        self.group, self.header, self.words = group, header, header.encode()
+        self.prefix: bytes = self.words.tobytes()
+        self.on_device: dict[object, Array] = {}  # a framework's copies of `words`, and of their checksum
+
+    def exchange(self, message: Array, in_float64: bool = True, transport: Transport | None = None) -> Array:
+        """The ranks' messages, one a row; or fewer rows, where they have been merged on the way.
+
+        `message` is a NumPy array, of float64 or of bytes, that starts with `words`. The headers are checked.
+        `in_float64` says that its moments are of float64 input, all of whose digits count. A `transport` stands in
+        for the group's own.
+        """
+        if transport is None:
+            transport = self._transport()
+        exchange = functools.partial(transport.exchange, self.header, in_float64)
+        rows, headers = self._send_from_host(transport, exchange, message)
+        if headers is not None:
+            self.group.check_headers(headers)
+        return rows.view(message.dtype).reshape(-1, len(message))
+
+    def exchange_on_device(self, tensor: Array, room: Array | None = None, summed: bool = False) -> Array:
+        """For a tensor that the group `carries`. The rows come back unchecked, and perhaps as the flat `room`.
+
+        One that it `sums` may be `summed`, and overwritten with the total.
+        """
+        exchange = self._transport().exchange_on_device
+        return self.send(functools.partial(exchange, room, summed), tensor)
+
+    def _transport(self) -> Transport:
+        transport = self.group.transport
+        assert transport is not None
+        if self.group.settings.debug:  # first a collective of one size, for runtimes that abort on unequal ones
+            words = self.words.astype(np.float32)
+            self.group.check_headers(self._send_from_host(transport, transport.allgather, words))
+        return transport
+
+    def _send_from_host(
+        self, transport: Transport, operation: Callable[[Array, Wait], _Result], vector: Array
+    ) -> _Result:
+        if transport.warn_of_a_detour is not None:
+            transport.warn_of_a_detour()
+        try:
+            return self.send(operation, vector)
+        except UnequalSizes as error:
+            headers = [Header.decode_bytes(head) for head in error.heads]
+            fault = find_fault(headers, error.senders or self.group.ranks, self.group.advice)
+            raise self.group.out_of_step(fault or f"in {self.header}, {error}") from None
+
+    def carries(self, tensor: Array) -> bool:
+        """Whether this accelerator's tensors can be gathered without passing through the host."""
+        return self.group.transport is not None and self._probe(self.group.transport.carries, tensor)
+
+    def sums(self, tensor: Array, in_float64: bool) -> bool:
+        """Whether messages on this accelerator are added up instead.
+
+        That costs digits which float64 input needs, and a device cannot ask for a second allreduce.
+        """
+        if in_float64 or self.group.transport is None or not is_large(self.group.ranks):
+            return False
+        return self._probe(self.group.transport.sums, tensor)
+
+    def _probe(self, ask: Callable[[Array, Callable[[], Wait]], bool], tensor: Array) -> bool:
+        try:
+            return ask(tensor, self.wait)
+        except RuntimeError as error:
+            add_context(error, f"in {self.header} on rank {self.group.rank}")
+            raise
+
+    def send(self, operation: Callable[[Array, Wait], _Result], vector: Array) -> _Result:
+        """Run one of the transport's operations under a clock, and put the layer's name on what it raises."""
+        if self.group.broken is not None:
+            raise SyncError(f"{self.header} cannot run: {self.group.broken}. Restart the job.")
+        if os.getpid() != self.group.pid:
+            raise SyncError(
+                f"{self.header} was called in a forked process, such as a DataLoader worker, which is not a rank. "
+                "Call it there in eval mode or inside unsynced()."
+            )
+        try:
+            if self.group.timer is None:
+                return operation(vector, self.wait())
+            with self.group.timer(vector):
+                return operation(vector, self.wait())
+        except UnequalSizes:
+            raise
+        except (SyncError, KeyboardInterrupt):
+            # The abandoned collective may still complete, and would pair each later message with the wrong one.
+            self.group.give_up(f"{list_ranks(self.group.ranks)} are out of step since {self.header} was cut short")
+            raise
+        except Exception as error:
+            add_context(error, f"in {self.header} on rank {self.group.rank}")
+            raise
+
+    def wait(self) -> Wait:
+        group = self.group
+        return Wait(self.header, group.rank, group.ranks, group.settings.timeout, group.lost_error, group.advice)

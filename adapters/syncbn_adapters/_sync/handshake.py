@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,27 +21,21 @@ _NOTE_BYTES = 600  # every set-up round has this size, so that any two of them c
 _TEXT_BYTES = 200
 
 
+@dataclass
 class Handshake:
     """Of the whole job, or of the user's group. Making it is a collective."""
 
-    def __init__(
-        self,
-        world: World,
-        given: UsersGroup | None,
-        ranks: Ranks,
-        settings: Settings,
-        advice: Advice,
-        caller: object,
-        device: Any,
-    ) -> None:
-        self.world = world
-        self.given = given
-        self.settings = settings
-        self.advice = advice
-        self.device = device
-        self.ranks = ranks
-        self._caller = caller
-        self.channel = world.connect(given, device, self.wait())
+    runtime_name: str
+    world: World
+    given: UsersGroup | None
+    ranks: Ranks
+    settings: Settings
+    advice: Advice
+    _caller: object
+    device: Any
+
+    def __post_init__(self) -> None:
+        self.channel = self.world.connect(self.given, self.device, self.wait())
 
     def share(self, note: object) -> dict[int, Any]:
         """Allgather a small JSON value. The result is by rank."""

@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sized
 from typing import Any
 
+import numpy as np
+
 from syncbn_core.arrays import Array
 from syncbn_core.collective import Collective, Wait
-
-from .envelope import Envelope
+from syncbn_core.message import HEADER_WORDS, Header
 
 ALLREDUCE_ABOVE = 64  # senders, of which a node is one; from `benchmarks.scale threshold`
 
@@ -32,10 +33,14 @@ class Transport(ABC):
     def allgather(self, vector: Array, wait: Wait) -> Array:
         """Every rank's NumPy vector, one a row."""
 
-    def exchange(self, envelope: Envelope, in_float64: bool, message: Array, wait: Wait) -> tuple[Array, Array | None]:
+    def exchange(self, header: Header, in_float64: bool, message: Array, wait: Wait) -> tuple[Array, Array | None]:
         """The bytes of the ranks' messages, or of fewer that merge them; and the ranks' headers, if any differ."""
         rows = self.allgather(message, wait)
-        return rows, envelope.differing_headers(rows)
+        length = 8 * HEADER_WORDS // rows.itemsize
+        heads = rows[:, :length].tobytes()
+        return rows, None if heads == message[:length].tobytes() * len(rows) else np.frombuffer(heads).reshape(
+            len(rows), -1
+        )
 
     def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
         return self.channel is not None and self.channel.carries(tensor, wait)

@@ -12,7 +12,7 @@ from syncbn_core.scope import Scope, ScopeInForce, check_divides, find_surprise,
 from syncbn_core.settings import Settings, find_misspellings
 
 from ..fault_reports import FaultReports
-from ..group import Group
+from ..group import Group, solo_group
 from ..handshake import Handshake, shorten, warn_once
 from ..transports.choose import choose_transport
 from .launcher import check_alone
@@ -31,7 +31,9 @@ def find_group(runtime: Runtime, request: Request, caller: object, device: Any =
     """This rank's group. The first request of its kind is a collective of the whole job, or of the user's group."""
     world = runtime.world()
     if world is None:
-        return _without_runtime(runtime, request, caller)
+        if not request.settings.skip:
+            check_alone(runtime, False, caller)
+        return solo_group(request.settings)
     directory = world.directory
     group: Group | None = directory.by_request.get(request)
     if group is None or group.is_closed:
@@ -59,12 +61,6 @@ def raise_late_fault(world: World) -> None:
             raise SyncError(group.fault)
 
 
-def _without_runtime(runtime: Runtime, request: Request, caller: object) -> Group:
-    if not request.settings.skip:
-        check_alone(runtime, False, caller)
-    return Group((0,), 0, request.settings)
-
-
 def _set_up(
     runtime: Runtime, world: World, request: Request, scope: ScopeInForce, caller: object, device: Any
 ) -> Group:
@@ -87,7 +83,7 @@ def _set_up(
         )
     if request.scope is not None:
         check_divides(scope, len(ranks))
-    handshake = Handshake(world, given, ranks, settings, advice, caller, device)
+    handshake = Handshake(runtime.name, world, given, ranks, settings, advice, caller, device)
     nodes, name = _introduce(handshake, scope)
     # Only now, so that a size which reached only some ranks leaves none of the others waiting.
     check_divides(scope, len(ranks), "SYNCBN_SCOPE")
@@ -98,10 +94,9 @@ def _set_up(
     if group is None or group.is_closed:
         mine, side = next(group for group in groups if rank in group), world.side_channel
         reports = None if side is None else FaultReports(side, f"{name}/{mine[0]}", mine, rank)
-        transport = choose_transport(handshake, runtime.name, groups, dict(zip(ranks, nodes)), reports)
-        group = world.directory.by_members[key] = Group(
-            mine, rank, settings, transport, reports=reports, nodes=nodes, lost_error=world.lost_error, advice=advice
-        )
+        transport = choose_transport(handshake, groups, dict(zip(ranks, nodes)), reports)
+        group = Group(mine, rank, settings, transport, nodes, reports, world.lost_error, advice)
+        world.directory.by_members[key] = group
     if surprise := find_surprise(scope, groups, settings):
         handshake.warn(surprise)
     return group

@@ -29,21 +29,17 @@ class _Attached(NamedTuple):
 
 
 def choose_transport(
-    handshake: Handshake,
-    runtime_name: str,
-    groups: list[Ranks],
-    node_of: Mapping[int, str],
-    reports: FaultReports | None,
+    handshake: Handshake, groups: list[Ranks], node_of: Mapping[int, str], reports: FaultReports | None
 ) -> Transport | None:
     """That of this rank's group; None if it has nobody to talk to."""
     mine = next(group for group in groups if handshake.world.rank in group)
-    attached = _share_memory(handshake, runtime_name, _wanted_segments(handshake, groups, node_of))
-    channel = _find_channel(handshake, runtime_name, groups, mine, attached.nodes)
-    transport = _build_levels(handshake, runtime_name, groups, mine, attached, channel, reports) or attached.own
+    attached = _share_memory(handshake, _wanted_segments(handshake, groups, node_of))
+    channel = _find_channel(handshake, groups, mine, attached.nodes)
+    transport = _build_levels(handshake, groups, mine, attached, channel, reports) or attached.own
     if transport is None:
         if channel is None:
             return None
-        transport = OverRuntime(runtime_name, channel)
+        transport = OverRuntime(handshake.runtime_name, channel)
     transport.channel = channel
     transport.name += " (global gather)" * isinstance(channel, SelectedRows)
     if attached.caveat:  # tensors that stay on their device never miss shared memory
@@ -66,7 +62,7 @@ def _wanted_segments(handshake: Handshake, groups: list[Ranks], node_of: Mapping
     return wanted
 
 
-def _share_memory(handshake: Handshake, runtime_name: str, wanted: list[Ranks]) -> _Attached:
+def _share_memory(handshake: Handshake, wanted: list[Ranks]) -> _Attached:
     if not wanted:
         return _Attached(None, [], "")
     rank, name, failure, memory = handshake.world.rank, "", "", None
@@ -92,7 +88,7 @@ def _share_memory(handshake: Handshake, runtime_name: str, wanted: list[Ranks]) 
     if own is not None and culprit in own and own[0] == rank:
         caveat = (
             f"rank {culprit} cannot use shared memory ({failures[culprit]}), so its node's ranks use "
-            f"{runtime_name}, which is slower. Set SYNCBN_TRANSPORT=runtime to choose that yourself."
+            f"{handshake.runtime_name}, which is slower. Set SYNCBN_TRANSPORT=runtime to choose that yourself."
         )
     if memory is not None and own not in served:
         memory.close()
@@ -100,9 +96,7 @@ def _share_memory(handshake: Handshake, runtime_name: str, wanted: list[Ranks]) 
     return _Attached(memory, served, caveat)
 
 
-def _find_channel(
-    handshake: Handshake, runtime_name: str, groups: list[Ranks], mine: Ranks, served: list[Ranks]
-) -> Collective | None:
+def _find_channel(handshake: Handshake, groups: list[Ranks], mine: Ranks, served: list[Ranks]) -> Collective | None:
     """The runtime's, among all ranks of this one's group."""
     if len(groups) == 1:
         return handshake.channel
@@ -113,9 +107,9 @@ def _find_channel(
     channel = handshake.world.split(groups, handshake.device, handshake.settings.timeout)
     if channel is None and is_needed:
         handshake.warn(
-            f"{runtime_name} has no channel for this scope here and shared memory cannot serve every group, so syncbn "
-            "gathers from all ranks and keeps each group's rows. The statistics are right, but all ranks of the job "
-            "must keep in step."
+            f"{handshake.runtime_name} has no channel for this scope here and shared memory cannot serve every group, "
+            "so syncbn gathers from all ranks and keeps each group's rows. The statistics are right, but all ranks of "
+            "the job must keep in step."
         )
         return SelectedRows(handshake.channel, mine)  # which waits for everyone, even those who could do without it
     return channel if len(mine) > 1 else None
@@ -123,7 +117,6 @@ def _find_channel(
 
 def _build_levels(
     handshake: Handshake,
-    runtime_name: str,
     groups: list[Ranks],
     mine: Ranks,
     attached: _Attached,
@@ -160,7 +153,6 @@ def _build_levels(
     place_of = {member: place for place, member in enumerate(members)}
     speakers = [[place_of[member] for member in node if member in place_of] for node in nodes]
     link = NodeLink(collective, speakers, place_of[rank]) if rank in place_of else None
-    name = "shared memory + " * any(len(node) > 1 for node in nodes) + runtime_name + " (allreduce)" * sums
-    return (Summed if sums else TwoLevel)(
-        name, Layout(nodes, groups, by_first_ranks), rank, attached.own, link, reports
-    )
+    name = "shared memory + " * any(len(node) > 1 for node in nodes) + handshake.runtime_name + " (allreduce)" * sums
+    kind = Summed if sums else TwoLevel
+    return kind(name, Layout(nodes, groups, by_first_ranks), rank, attached.own, link, reports)

@@ -32,7 +32,6 @@ from syncbn_core.message import (
 )
 from syncbn_core.scope import Ranks
 
-from ..envelope import Envelope
 from ..fault_reports import FaultReports
 from ..transport import Transport
 from .node_link import NodeLink
@@ -87,11 +86,7 @@ class TwoLevel(Transport):
         link: NodeLink | None,
         reports: FaultReports | None,
     ) -> None:
-        self.name = name
-        self.layout = layout
-        self._memory = memory
-        self._link = link
-        self._reports = reports
+        self.name, self.layout, self._memory, self._link, self._reports = name, layout, memory, link, reports
         self._warned_of: set[bytes] = set()
         self._senders = [member for node in layout.nodes for member in node]  # in the order of gathered rows
 
@@ -106,12 +101,12 @@ class TwoLevel(Transport):
         self._own_nodes = sorted({node_of[member] for member in group_of[rank]})
         self._compared_with = [node_of[group_of[node[0]][0]] for node in layout.nodes]  # the first of its group
 
-    def exchange(self, envelope: Envelope, in_float64: bool, message: Array, wait: Wait) -> tuple[Array, Array | None]:
+    def exchange(self, header: Header, in_float64: bool, message: Array, wait: Wait) -> tuple[Array, Array | None]:
         with self._together(wait):
-            verdict, result = self._exchange(envelope.header, in_float64, message, wait)
+            verdict, result = self._exchange(header, in_float64, message, wait)
             if verdict is Verdict.AGREED:
                 return result, None
-            notes = self._allgather(np.append(envelope.words, message.nbytes), wait)
+            notes = self._allgather(np.append(header.encode(), message.nbytes), wait)
         if verdict is Verdict.UNEQUAL:
             notes = notes[np.argsort(self._senders)]
             unequal = UnequalSizes(notes[:, -1].astype(int).tolist(), [note.tobytes() for note in notes])

@@ -48,16 +48,10 @@ _STATISTICS = (
 # capture no graph that holds a CPU tensor, as ours do.
 _TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 _library = torch.library.Library("syncbn", "DEF")
-_library.define(
-    "normalize(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, Tensor statistics, "
-    "Tensor receipt, str activation, float slope) -> Tensor",
-    tags=_TAGS,
-)
-_library.define(
-    "backward(Tensor dy, Tensor x, Tensor? mask, Tensor? weight, Tensor? bias, Tensor? y, Tensor? residual, "
-    "Tensor statistics, Tensor receipt, Tensor? after, str activation, float slope, bool[] needs) -> Tensor[]",
-    tags=_TAGS,
-)
+_INPUTS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, str activation, float slope"
+_library.define(f"normalize(Tensor statistics, Tensor receipt, {_INPUTS}) -> Tensor", tags=_TAGS)
+_GRADIENT = "Tensor dy, Tensor? after, bool[] needs, Tensor? y, Tensor statistics, Tensor receipt"
+_library.define(f"backward({_GRADIENT}, {_INPUTS}) -> Tensor[]", tags=_TAGS)
 # Apart from `backward`, since torch 2.6's Inductor fails on an effect that returns a list.
 _library.define("keep(Tensor token) -> ()", tags=_TAGS)
 
@@ -82,7 +76,7 @@ def _statistics(
     may_sync: bool,
     revision: int,
 ) -> tuple[Tensor, Tensor]:
-    """The statistics, one field a row, and a receipt."""
+    """The statistics, and the record as a graph can hold it: the ticket, whether it synchronised, and its number."""
     running = None
     if running_mean is not None and running_var is not None:
         running = Running(running_mean, running_var, counter, momentum)
@@ -91,7 +85,7 @@ def _statistics(
     record.synced &= may_sync
     envelope, inputs = record.prepare_forward(inputs, needs_grad)
     take = profiled(record.step.forward, record.group, record.state.identity, "forward")
-    rows = record.step.as_rows(take(record.group, envelope, inputs, False)[1])
+    rows = record.step.as_rows(take(envelope, inputs, False)[1])
     receipt = np.array([*ticket.tolist(), record.synced, record.number], np.int64).view(_Owner)
     receipt.state = record.state
     return rows.to(_statistics_dtype(x), copy=True), torch.from_numpy(receipt)
@@ -111,15 +105,6 @@ def _begin(ticket: Tensor, inputs: Inputs) -> CallRecord:
     is_absent = innermost(assumed, Absence) is not None
     if record.absent != is_absent or innermost(blocks, Masking) is not innermost(assumed, Masking):
         raise too_late(state, "a checkpoint around torch.compile cannot bring its own back")
-    return record
-
-
-def _record_of(receipt: Tensor, inputs: Inputs) -> CallRecord:
-    """A graph can hold only tensors: the number of the layer's ticket, whether the call synchronised, and its own."""
-    record = CallRecord(LayerState.of(receipt), inputs)
-    _, synced, record.number = receipt.tolist()
-    record.synced = bool(synced)
-    record.follow(record.state.plan(inputs), inputs)
     return record
 
 
@@ -146,47 +131,30 @@ def _statistics_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.is_cpu else working_dtype(x)
 
 
-def _normalize(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mask: Tensor | None,
-    packed: Tensor,
-    receipt: Tensor,
-    activation: str,
-    slope: float,
-) -> Tensor:
-    state, inputs = LayerState.of(receipt), Inputs(x, weight, bias, residual, mask, _activation(activation, slope))
+def _inputs(*operands: Any) -> Inputs:
+    x, weight, bias, residual, mask, activation, slope = operands
+    return Inputs(x, weight, bias, residual, mask, Activation(activation, slope) if activation else None)
+
+
+def _normalize(packed: Tensor, receipt: Tensor, *operands: Any) -> Tensor:
+    state, inputs = LayerState.of(receipt), _inputs(*operands)
     normalize = profiled(state.plan(inputs).step.normalize, state.solo, state.identity, "forward")
-    return _as_promised(normalize(inputs, packed.contiguous()), x)
-
-
-def _activation(name: str, slope: float) -> Activation | None:
-    return Activation(name, slope) if name else None
+    return _as_promised(normalize(inputs, packed.contiguous()), inputs.x)
 
 
 def _backward(
-    dy: Tensor,
-    x: Tensor,
-    mask: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    y: Tensor | None,
-    residual: Tensor | None,
-    packed: Tensor,
-    receipt: Tensor,
-    after: Tensor | None,
-    activation: str,
-    slope: float,
-    needs: list[bool],
+    dy: Tensor, after: Any, needs: list[bool], y: Tensor | None, packed: Tensor, receipt: Tensor, *operands: Any
 ) -> list[Tensor]:
     """The gradients that `needs` asks for, then a token for the next call's `after`."""
-    inputs = Inputs(x, weight, bias, residual, mask, _activation(activation, slope))
-    dx, dweight, dbias, dresidual = _record_of(receipt, inputs).backward(inputs, packed.contiguous(), y, dy, needs)
+    inputs = _inputs(*operands)
+    record = CallRecord(LayerState.of(receipt), inputs)
+    _, synced, record.number = receipt.tolist()
+    record.synced = bool(synced)
+    record.follow(record.state.plan(inputs), inputs)
+    dx, dweight, dbias, dresidual = record.backward(inputs, packed.contiguous(), y, dy, needs)
     # Inductor takes every output for memory of its own, which it may reuse.
     vectors = [vector.clone() for vector in (dweight, dbias) if vector is not None]
-    first, last = ([] if gradient is None else [_as_promised(gradient, x)] for gradient in (dx, dresidual))
+    first, last = ([] if gradient is None else [_as_promised(gradient, inputs.x)] for gradient in (dx, dresidual))
     return [*first, *vectors, *last, torch.empty_like(receipt)]
 
 
@@ -204,32 +172,32 @@ def _fake_statistics(x: Tensor, mask: Any, weight: Any, ticket: Tensor, *_: Any)
     return x.new_empty((STATISTICS_ROWS, x.shape[1]), dtype=_statistics_dtype(x)), ticket.new_empty(3)
 
 
-def _fake_backward(dy: Tensor, x: Tensor, mask: Any, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
-    receipt, needs = rest[3], rest[-1]
+def _fake_backward(dy: Tensor, after: Any, needs: list[bool], y: Any, packed: Any, *rest: Any) -> list[Tensor]:
+    receipt, x, weight, bias = rest[:4]
     wanted = [like for like, needed in zip((x, weight, bias, x), needs) if needed]
     return [_promise(x) if like is x else like.new_empty(like.shape) for like in (*wanted, receipt)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, bias, residual, mask, packed, receipt, ctx.activation, ctx.slope = inputs
-    kept = kept_for(Inputs(x, weight, bias, residual, mask, _activation(ctx.activation, ctx.slope)), output)
-    ctx.save_for_backward(x, mask, weight, bias, *kept, packed, receipt)
+    packed, receipt, x, weight, bias, _, mask, ctx.activation, ctx.slope = inputs
+    y, residual = kept_for(_inputs(*inputs[2:]), output)
+    ctx.save_for_backward(y, packed, receipt, x, weight, bias, residual, mask)
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    needs = list(ctx.needs_input_grad[:4])
+    needs = list(ctx.needs_input_grad[2:6])
     passes_through = needs[3] and not ctx.activation  # an operator may not return its own input
     needs[3] = needs[3] and not passes_through
     tracer = current_tracer()
     chain = {} if tracer is None else vars(tracer)  # one for each graph
     after = chain.get("_syncbn_token")
-    *gradients, token = torch.ops.syncbn.backward(dy, *ctx.saved_tensors, after, ctx.activation, ctx.slope, needs)
+    *gradients, token = torch.ops.syncbn.backward(dy, after, needs, *ctx.saved_tensors, ctx.activation, ctx.slope)
     if not (needs[1] or needs[2]):
         never_drop(torch.ops.syncbn.keep.default)
         torch.ops.syncbn.keep(token)
     chain["_syncbn_token"], computed = token, iter(gradients)
     dx, dweight, dbias, dresidual = (next(computed) if needed else None for needed in needs)
-    return dx, dweight, dbias, dy if passes_through else dresidual, None, None, None, None, None
+    return None, None, dx, dweight, dbias, dy if passes_through else dresidual, None, None, None
 
 
 _define_kept("statistics", _STATISTICS, _statistics)
@@ -239,7 +207,7 @@ _library.impl("backward", _backward, "CompositeExplicitAutograd")
 _library.impl("keep", lambda token: None, "CompositeExplicitAutograd")
 torch.library.register_fake("syncbn::statistics", _fake_statistics, lib=_library)
 torch.library.register_fake("syncbn::checked", lambda mean, *_: torch.empty_like(mean), lib=_library)
-torch.library.register_fake("syncbn::normalize", lambda x, *_: _promise(x), lib=_library)
+torch.library.register_fake("syncbn::normalize", lambda packed, receipt, x, *_: _promise(x), lib=_library)
 torch.library.register_fake("syncbn::backward", _fake_backward, lib=_library)
 torch.library.register_fake("syncbn::keep", lambda token: None, lib=_library)
 torch.library.register_autograd("syncbn::normalize", _differentiate, setup_context=_save, lib=_library)
@@ -253,19 +221,10 @@ def checked_in_graph(state: LayerState, running: Running) -> Running:
 def train_in_graph(forecast: CallRecord, inputs: Inputs) -> Tensor:
     x, weight, bias, residual, mask, activation, running, eps, training = inputs
     needs_grad = x.requires_grad and torch.is_grad_enabled()
+    operands = x.detach(), mask, None if weight is None else weight.detach(), forecast.state.ticket, _turn
     packed, receipt = torch.ops.syncbn.statistics_once(
-        x.detach(),
-        mask,
-        None if weight is None else weight.detach(),
-        forecast.state.ticket,
-        _turn,
-        *(running or (None, None, None, None)),
-        eps,
-        needs_grad,
-        training,
-        forecast.synced,
-        _REVISION,
+        *operands, *(running or (None, None, None, None)), eps, needs_grad, training, forecast.synced, _REVISION
     )
     name, slope = ("", 0.0) if activation is None else activation
-    y: Tensor = torch.ops.syncbn.normalize(x, weight, bias, residual, mask, packed, receipt, name, slope)
+    y: Tensor = torch.ops.syncbn.normalize(packed, receipt, x, weight, bias, residual, mask, name, slope)
     return y

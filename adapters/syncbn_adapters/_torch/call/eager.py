@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._sync.envelope import Envelope
+from ..._sync.group import Envelope
 from ..common import compat
 from ..common.checks import refuse_batched_gradient
 from ..common.inputs import Inputs, kept_for
@@ -29,7 +29,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
     ) -> Tensor:
         record, envelope, inputs = call
         run = profiled(record.step.forward, record.group, record.state.identity, "forward")
-        y, ctx.statistics = run(record.group, envelope, inputs)
+        y, ctx.statistics = run(envelope, inputs)
         assert y is not None
         if compat.is_view(y):  # autograd would refuse an in-place activation on it
             y = y.detach()

@@ -63,12 +63,6 @@ def profiled(
     """`function`, with its time and its waits for `group` put down to `caller`, if anybody is measuring."""
     if not stopwatches and not compat.is_profiling():
         return function
-    return _measured(function, group, caller, phase)
-
-
-def _measured(
-    function: Callable[..., _Result], group: Group, caller: Identity | str, phase: str
-) -> Callable[..., _Result]:
     name = caller if isinstance(caller, str) else caller.name or caller.origin
     listening = [stopwatch for stopwatch in stopwatches if group.alone or stopwatch.rank in (None, group.rank)]
 

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from syncbn_core.message import Direction
 
-from ..._sync.envelope import Envelope
-from ..._sync.group import Group
+from ..._sync.group import Envelope, Group
 from ..common.activation import Activation
 from ..common.checks import check_momentum
 from ..common.compat import NO_BACKWARD
@@ -97,7 +96,7 @@ class CallRecord:
     ) -> Gradients:
         envelope = self.envelope(Direction.BACKWARD) if needs[0] else None
         run = profiled(self.step.backward, self.group, self.state.identity, "backward")
-        return run(self.group, envelope, inputs, statistics, y, dy, needs)
+        return run(envelope, inputs, statistics, y, dy, needs)
 
 
 def begin(state: LayerState, inputs: Inputs) -> tuple[CallRecord, Sequence[Block]]:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from ...plain import plain_batch_norm
 from ..common import compat
 from ..common.activation import activate
 from ..common.checks import check_inputs, check_transforms, is_dtensor
 from ..common.inputs import Inputs, replaced
 from ..common.layout import holds_its_values
-from ..common.plain import plain_batch_norm
 from .dtensor import run_on_local_tensors
 from .eager import train_eagerly
 from .evaluate import evaluate

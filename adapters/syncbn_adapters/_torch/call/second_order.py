@@ -16,7 +16,7 @@ from syncbn_core.moments import inverse_std
 from ..common.activation import activate, pull_back
 from ..common.inputs import Gradients, Inputs
 from ..step.base import Kept
-from ..step.passes.base import beside
+from ..step.passes.portable import beside
 from ..step.reducers.device import DeviceReducer
 from ..step.reducers.host import HostReducer
 from .record import CallRecord
@@ -27,17 +27,17 @@ class _GroupSum(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, first: Tensor, second: Tensor, record: CallRecord, direction: Direction
+        ctx: Any, first: Tensor, second: Tensor, record: CallRecord, again: bool = False
     ) -> tuple[Tensor, Tensor]:
         ctx.record = record
-        envelope = record.envelope(direction)
+        envelope = record.envelope(Direction.SECOND_BACKWARD if again else Direction.BACKWARD_WITH_CREATE_GRAPH)
         reducer = (HostReducer if first.is_cpu else DeviceReducer)(first.dtype)
-        sums = reducer.sum_over_group(record.group, envelope, GradientSums(first, second))
+        sums = reducer.sum_over_group(envelope, GradientSums(first, second))
         return sums[0].to(first.dtype, copy=True), sums[1].to(first.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
-        return (*_GroupSum.apply(first, second, ctx.record, Direction.SECOND_BACKWARD), None, None)
+        return (*_GroupSum.apply(first, second, ctx.record, True), None, None)
 
 
 def differentiable_backward(
@@ -59,7 +59,7 @@ def differentiable_backward(
         drift = torch.zeros_like(mean)
     if needs_input:
         # The saved statistics are constants. Take them again as functions of x; about the saved mean nothing cancels.
-        totals = _group_sum(record, channels.sum(centred), channels.sum(centred * centred))
+        totals = _GroupSum.apply(channels.sum(centred), channels.sum(centred * centred), record)
         drift, spread = (total / at_least_one(count) for total in totals)
         invstd = inverse_std(spread - drift * drift, record.eps)
     gain = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
@@ -79,7 +79,7 @@ def differentiable_backward(
     dx = None
     if needs_input:
         # The weight goes in before the sum, so that its second derivative is this rank's share too.
-        of_group = GradientSums(*_group_sum(record, sums.dy * gain, sums.dy_centred * gain))
+        of_group = GradientSums(*_GroupSum.apply(sums.dy * gain, sums.dy_centred * gain, record))
         weighted = channels.keep(widen(dy)) * channels.spread(gain)
         factors = gradient_factors(of_group, count, invstd, invstd)
         dx = apply_gradient_factors(weighted, centred, drift, factors, channels).to(x.dtype)
@@ -89,8 +89,3 @@ def differentiable_backward(
         sums.dy if needs_bias else None,
         dy if needs_residual else None,
     )
-
-
-def _group_sum(record: CallRecord, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    sums: tuple[Tensor, Tensor] = _GroupSum.apply(first, second, record, Direction.BACKWARD_WITH_CREATE_GRAPH)
-    return sums

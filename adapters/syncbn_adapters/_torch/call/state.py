@@ -7,6 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from syncbn_core.message import Identity
 from syncbn_core.scope import Scope, check_divides, check_scope
 from syncbn_core.settings import read_settings
 
-from ..._sync.group import Group
+from ..._sync.group import Group, solo_group
 from ..._sync.setup.groups import Request, find_group
 from ..common.activation import Activation
 from ..common.advice import ADVICE
@@ -48,43 +49,28 @@ class Plan:
         self.group: Group | None = None  # until a call synchronises, since finding it may take every rank
 
 
-class Name:
-    """torch 2.6 would compile anew for each bare string in a dict, even if the graph does not read it."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
+@dataclass(eq=False)
 class LayerState:
-    def __init__(
-        self,
-        runtime: Runtime,
-        *,
-        scope: Scope | None = None,
-        given: UsersGroup | None = None,
-        name: str | None = None,
-        path: str | None = None,
-        origin: str = "",
-        activation: Activation | None = None,
-        fused: bool = False,
-        recompute: bool = False,
-    ) -> None:
-        """`name` is the user's, `path` the qualified name from `convert`, `origin` the line that built the layer."""
+    runtime: Runtime
+    scope: Scope | None = None
+    given: UsersGroup | None = None
+    name: str | None = None  # the user's
+    path: str | None = None  # the qualified name from `convert`
+    origin: str = ""  # the line that built the layer
+    activation: Activation | None = None  # the layer's own
+    fused: bool = False  # whether `fuse` lets it take in one that follows it
+    recompute: bool = False
+
+    def __post_init__(self) -> None:
         settings = read_settings()
         check_available(settings.kernels)
-        self.runtime = runtime
-        self.request = Request(scope, given, settings, ADVICE)
-        self.name = name
-        self.path = path
-        self.identity = Identity(name or path, origin)
-        self.activation = activation  # the layer's own
-        self.fused = fused  # whether `fuse` lets it take in one that follows it
-        self.recompute = recompute
+        self.request = Request(self.scope, self.given, settings, ADVICE)
+        self.identity = Identity(self.name or self.path, self.origin)
         self.output_was_compared = False  # with the one that was made again
-        self.solo = Group((0,), 0, settings)
+        self.solo = solo_group(settings)
         self.history = History()
         self.observer: Callable[[Tensor, Tensor | None, Running], None] | None = None  # while `recalibrate` runs
-        self.masked_as: dict[tuple[int, int], Name] = {}  # in each open `masked` block
+        self.masked_as: dict[tuple[int, int], Identity] = {}  # in each open `masked` block
         self.was_masked = False
         # All that there is to go by under a checkpoint wrapper that hides its calls.
         self.latest_moved: bool | None = None
@@ -135,10 +121,10 @@ class LayerState:
         """Plain values only, so that a pickle names nothing private. Flags are read again where it is loaded."""
         return {
             "format": _FORMAT,
-            **saved_group(self.request.scope, self.request.given),
+            **saved_group(self.scope, self.given),
             "name": self.name,
             "path": self.path,
-            "origin": self.identity.origin,
+            "origin": self.origin,
             "activation": self.activation and tuple(self.activation),
             "fused": self.fused,
             "recompute": self.recompute,

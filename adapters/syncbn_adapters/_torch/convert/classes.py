@@ -13,10 +13,7 @@ from ..layer.module import SyncBatchNorm, restore_state, with_state_saved
 from .chains import is_joined_now, is_timms_norm_act, leading_activation, timms_chain
 from .intercept import run_intercepted, stock_forward
 
-_OTHERS_LAYERS = {
-    ("torch.nn.modules.batchnorm", "SyncBatchNorm"),
-    ("horovod.torch.sync_batch_norm", "SyncBatchNorm"),
-}
+_OTHERS_LAYERS = {("torch.nn.modules.batchnorm", "SyncBatchNorm"), ("horovod.torch.sync_batch_norm", "SyncBatchNorm")}
 
 
 def others_layer(cls: type) -> type | None:

@@ -15,8 +15,8 @@ from torch import nn
 from syncbn_core.collective import Runtime, UsersGroup
 from syncbn_core.scope import Scope
 
+from ... import plain
 from ..call.state import LayerState, calling_line, describe_group, saved_group
-from ..common import plain
 from ..common.activation import Activation
 from ..common.compat import AnyBatchNorm, AnyInstanceNorm
 from ..layer.module import Model, SyncBatchNorm
@@ -31,10 +31,19 @@ def convert(
     adapter: type[SyncBatchNorm],
     model: Model,
     *,
-    scope: object = None,
-    process_group: object = None,
+    scope: Scope | None = None,
+    process_group: Any = None,
     exclude: str | Iterable[str] = (),
 ) -> Model:
+    """Synchronise every batch norm layer of `model`, in place, changing nothing else. Returns `model`.
+
+    Args:
+        scope: as for `SyncBatchNorm`. With neither this nor `process_group`, a layer that already
+            synchronises keeps its group.
+        exclude: qualified names or globs of modules to leave alone, with all that they hold.
+
+    A layer that cannot be synchronised gets a warning with its name.
+    """
     check_model(model, "convert")
     adapter = adapter_class(adapter)
     chosen = describe_group(adapter._runtime, scope, process_group)
@@ -47,7 +56,7 @@ def convert(
             warnings.warn(
                 f"convert cannot synchronise layer '{path or type(module).__name__}': {obstacle}. "
                 "If that is intended, name it in exclude=.",
-                stacklevel=3,
+                stacklevel=2,
             )
             has_warned = True
         elif isinstance(module, AnyBatchNorm) and not is_frozen(module):
@@ -56,7 +65,7 @@ def convert(
         warnings.warn(
             f"convert synchronised nothing: this {type(model).__name__} has no layer that extends torch's BatchNorm, "
             "but for frozen or excluded ones. Convert once the layers are built, or build them as SyncBatchNorm.",
-            stacklevel=3,
+            stacklevel=2,
         )
     for module, cls, state in changes:
         if others_layer(type(module)) is not None:
@@ -83,7 +92,7 @@ def _not_excluded(model: nn.Module, exclude: str | Iterable[str]) -> list[tuple[
             raise TypeError(f"exclude holds a {type(pattern).__name__}; pass qualified names, such as 'backbone.*'")
         matches = [module for path, module in everything if path == pattern or fnmatch.fnmatchcase(path, pattern)]
         if not matches:
-            warnings.warn(f"exclude={pattern!r} matches no name in model.named_modules()", stacklevel=4)
+            warnings.warn(f"exclude={pattern!r} matches no name in model.named_modules()", stacklevel=3)
         excluded.update(inner for module in matches for inner in module.modules())
     return [(path, module) for path, module in model.named_modules() if module not in excluded]
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._sync.envelope import Envelope
-from ..._sync.group import Group
+from ..._sync.group import Envelope
 from ..common.inputs import Gradients, Inputs, replaced
 
 Kept = Any  # the rows of `Statistics`, as a tensor or in a cheaper form that the step's `as_rows` knows
@@ -24,9 +23,7 @@ class Step(ABC):
     kernel_set: str  # as SYNCBN_KERNELS names it
 
     @abstractmethod
-    def forward(
-        self, group: Group, envelope: Envelope, inputs: Inputs, normalizes: bool = True
-    ) -> tuple[Tensor | None, Kept]:
+    def forward(self, envelope: Envelope, inputs: Inputs, normalizes: bool = True) -> tuple[Tensor | None, Kept]:
         """The output, if it `normalizes`, and the group's statistics. Nothing else moves the buffers."""
 
     @abstractmethod
@@ -36,7 +33,6 @@ class Step(ABC):
     @abstractmethod
     def backward(
         self,
-        group: Group,
         envelope: Envelope | None,
         inputs: Inputs,
         statistics: Kept,

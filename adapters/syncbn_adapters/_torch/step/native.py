@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._native import extension
-from ..._sync.envelope import Envelope
-from ..._sync.group import Group
+from ..._sync.group import Envelope
 from ..common.inputs import STATISTICS_ROWS, Gradients, Inputs
 from ..common.layout import Dense, dtype_code, holds_its_values
 from .base import Kept, Step
@@ -38,9 +37,7 @@ class NativeStep(Step):
             torch.empty(x.shape[1], dtype=getattr(vector, "dtype", None), device="cpu") for vector in (weight, bias)
         )
 
-    def forward(
-        self, group: Group, envelope: Envelope, inputs: Inputs, normalizes: bool = True
-    ) -> tuple[Tensor | None, Kept]:
+    def forward(self, envelope: Envelope, inputs: Inputs, normalizes: bool = True) -> tuple[Tensor | None, Kept]:
         x, weight, bias, residual, mask, activation, running, eps, _ = inputs
         if not self._dense.fits_input:
             [x] = self._dense.arrange(x)
@@ -48,7 +45,7 @@ class NativeStep(Step):
         if normalizes:
             y = torch.empty_like(x)
             output = y, bias, residual if residual is None else self._dense.arrange(residual)[0], activation
-        statistics, peers = bytearray(self._statistics_bytes), self._peers(group, envelope)
+        statistics, peers = bytearray(self._statistics_bytes), self._peers(envelope)
         mask = mask if mask is None else _dense_mask(mask)
         extension.forward(self._layout, _threads(), x, mask, statistics, peers, weight, running, eps, output)
         return y, statistics
@@ -64,7 +61,6 @@ class NativeStep(Step):
 
     def backward(
         self,
-        group: Group,
         envelope: Envelope | None,
         inputs: Inputs,
         statistics: Kept,
@@ -81,7 +77,7 @@ class NativeStep(Step):
             y, residual = (kept if kept is None else self._dense.arrange(kept)[0] for kept in (y, residual))
             dz, output = torch.empty_like(x), (y, bias, residual, activation)
         if envelope is not None:
-            dx, peers = torch.empty_like(x) if dz is None or needs[3] else dz, self._peers(group, envelope)
+            dx, peers = torch.empty_like(x) if dz is None or needs[3] else dz, self._peers(envelope)
         dweight = torch.empty_like(self._like_weight) if needs[1] else None
         dbias = torch.empty_like(self._like_bias) if needs[2] else None
         extension.backward(self._layout, _threads(), x, mask, statistics, peers, output, dy, dz, dx, dweight, dbias)
@@ -93,11 +89,12 @@ class NativeStep(Step):
     def checksum(self, y: Tensor) -> int:
         return extension.checksum(self._layout, _threads(), y)
 
-    def _peers(self, group: Group, envelope: Envelope) -> Any:
-        return None if group.alone else (envelope.prefix, group.shortcut, partial(self._exchange, group, envelope))
+    def _peers(self, envelope: Envelope) -> Any:
+        group = envelope.group
+        return None if group.alone else (envelope.prefix, group.shortcut, partial(self._exchange, envelope))
 
-    def _exchange(self, group: Group, envelope: Envelope, message: bytearray) -> NDArray[np.float64]:
-        return np.ascontiguousarray(group.exchange(envelope, np.frombuffer(message), self._in_float64), np.float64)
+    def _exchange(self, envelope: Envelope, message: bytearray) -> NDArray[np.float64]:
+        return np.ascontiguousarray(envelope.exchange(np.frombuffer(message), self._in_float64), np.float64)
 
 
 _threads = torch.get_num_threads

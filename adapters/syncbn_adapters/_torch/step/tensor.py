@@ -7,27 +7,24 @@ from typing import final
 
 from torch import Tensor
 
-from ..._sync.envelope import Envelope
-from ..._sync.group import Group
+from ..._sync.group import Envelope
 from ..common.activation import activate, pull_back
 from ..common.inputs import Gradients, Inputs, Statistics
 from ..common.layout import laid_out_like
 from .base import Kept, Step
-from .passes.base import Passes
-from .reducers.base import Reducer
+from .passes.portable import PortablePasses
+from .reducers.core import Reducer
 
 
 @final
 class TensorStep(Step):
-    def __init__(self, passes: Passes, reducer: Reducer) -> None:
+    def __init__(self, passes: PortablePasses, reducer: Reducer) -> None:
         self.kernel_set = passes.kernel_set
         self._passes = passes
         self._reducer = reducer
 
-    def forward(
-        self, group: Group, envelope: Envelope, inputs: Inputs, normalizes: bool = True
-    ) -> tuple[Tensor | None, Kept]:
-        statistics = self._reducer.reduce_moments(group, envelope, self._passes, inputs)
+    def forward(self, envelope: Envelope, inputs: Inputs, normalizes: bool = True) -> tuple[Tensor | None, Kept]:
+        statistics = self._reducer.reduce_moments(envelope, self._passes, inputs)
         return self.normalize(inputs, statistics) if normalizes else None, statistics
 
     def normalize(self, inputs: Inputs, statistics: Kept) -> Tensor:
@@ -40,7 +37,6 @@ class TensorStep(Step):
 
     def backward(
         self,
-        group: Group,
         envelope: Envelope | None,
         inputs: Inputs,
         statistics: Kept,
@@ -55,7 +51,7 @@ class TensorStep(Step):
         fields = Statistics(*statistics.unbind())
         sums, dy = self._passes.gradient_sums(dy, x, mask, fields.mean)
         factors, dweight, dbias = self._reducer.reduce_gradients(
-            group, envelope, sums, fields, weight if needs_weight else None, bias if needs_bias else None
+            envelope, sums, fields, weight if needs_weight else None, bias if needs_bias else None
         )
         dx = None if factors is None else self._passes.input_gradient(dy, x, mask, fields.mean, factors)
         return dx, dweight, dbias, dy if needs_residual else None

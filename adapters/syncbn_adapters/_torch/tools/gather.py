@@ -13,37 +13,41 @@ from torch import Tensor
 
 from syncbn_core.collective import Runtime, UsersGroup
 from syncbn_core.message import Direction
-from syncbn_core.scope import check_scope
+from syncbn_core.scope import Scope, check_scope
 from syncbn_core.settings import read_settings
 
-from ..._sync.envelope import Envelope
-from ..._sync.group import Group
+from ..._sync.group import Envelope, Group
 from ..._sync.setup.groups import Request, find_group, raise_late_fault
 from ..call.modes import is_unsynced
 from ..call.profiling import profiled
 from ..common.advice import ADVICE
 from ..common.layout import holds_its_values
+from ..layer.module import SyncBatchNorm
 
 
-def allgather(runtime: Runtime, tensor: Tensor, scope: object, name: str | None) -> Tensor:
+def allgather(adapter: type[SyncBatchNorm], tensor: Tensor, *, scope: Scope, name: str | None = None) -> Tensor:
+    """Every tensor of this rank's group, as [ranks, *tensor.shape] in rank order. It carries no gradient.
+
+    All ranks of the group must give the same shape, dtype and `name`.
+    """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"allgather got a {type(tensor).__name__}; pass a tensor")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError("allgather got a sparse, nested or quantised tensor; pass a dense one of an ordinary dtype")
     request = Request(check_scope(scope), None, read_settings(), ADVICE)
-    group = None if is_unsynced() else find_group(runtime, request, "allgather", tensor.device)
+    group = None if is_unsynced() else find_group(adapter._runtime, request, "allgather", tensor.device)
     if group is None or group.alone:
         return tensor.detach().unsqueeze(0).clone()
     envelope = group.single_envelope(_describe(name, tensor.dtype, tensor.shape), Direction.ALLGATHER, 0)
     if tensor.is_conj() or not holds_its_values(tensor):
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
     if tensor.is_cpu:
-        return _gather_bytes(group, envelope, tensor)
-    if not group.carries(envelope, tensor):
-        return _gather_bytes(group, envelope, tensor.detach().cpu()).to(tensor.device)
+        return _gather_bytes(envelope, tensor)
+    if not envelope.carries(tensor):
+        return _gather_bytes(envelope, tensor.detach().cpu()).to(tensor.device)
     flat = tensor.detach().reshape(-1).contiguous()
     # Not every backend has every dtype, but only where memory is real can a tensor be seen as bytes.
-    rows: Tensor = group.exchange_on_device(envelope, flat.view(torch.uint8) if flat.is_cuda else flat)
+    rows: Tensor = envelope.exchange_on_device(flat.view(torch.uint8) if flat.is_cuda else flat)
     return (rows.reshape(-1).view(tensor.dtype) if flat.is_cuda else rows).reshape(len(group.ranks), *tensor.shape)
 
 
@@ -52,12 +56,12 @@ def _describe(name: str | None, dtype: torch.dtype, shape: torch.Size) -> str:
     return f"{'' if name is None else f'{name!r} '}of {str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
-def _gather_bytes(group: Group, envelope: Envelope, tensor: Tensor) -> Tensor:
+def _gather_bytes(envelope: Envelope, tensor: Tensor) -> Tensor:
     """Any dtype, bit for bit, behind a header."""
     if type(tensor) is not Tensor or not tensor.is_contiguous():
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     message = bytearray(envelope.prefix) + _memory_of(tensor)
-    rows = group.exchange(envelope, np.frombuffer(message, np.uint8))
+    rows = envelope.exchange(np.frombuffer(message, np.uint8))
     result = tensor.new_empty((len(rows), *tensor.shape))
     np.ndarray((len(rows), tensor.nbytes), np.uint8, _memory_of(result))[:] = rows[:, len(envelope.prefix) :]
     return result
@@ -86,7 +90,5 @@ def share_numbers(group: Group, name: str, numbers: Any) -> NDArray[np.float64]:
     if group.alone:
         return own[None]
     envelope = group.single_envelope(name, Direction.ALLGATHER, len(own))
-    rows: NDArray[np.float64] = profiled(group.exchange, group, name, "exchange")(
-        envelope, np.hstack([envelope.words, own])
-    )
+    rows: NDArray[np.float64] = profiled(envelope.exchange, group, name, "exchange")(np.hstack([envelope.words, own]))
     return rows[:, len(envelope.words) :]

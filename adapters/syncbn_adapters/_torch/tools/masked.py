@@ -8,9 +8,10 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from syncbn_core.message import Identity
+
 from ..call.modes import Masking, MaskSource, inside
 from ..call.replay import remember
-from ..call.state import Name
 from ..convert.model import check_model
 from ..layer.module import SyncBatchNorm
 
@@ -36,7 +37,7 @@ def masked(model: nn.Module, mask: MaskSource) -> Iterator[None]:
     block = Masking(mask, names)
     with inside(block):
         for state, name in names.items():
-            state.masked_as[block.key], state.was_masked = Name(name), True
+            state.masked_as[block.key], state.was_masked = Identity(name), True  # torch 2.6 would recompile for a str
             if block.span is not None:
                 remember(state, [block])  # in a graph under no_grad, an eval-mode call leaves no trace
         try:

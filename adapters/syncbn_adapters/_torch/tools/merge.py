@@ -26,8 +26,14 @@ from .gather import whole_job
 _CALLER = "merge_running_stats"
 
 
-def merge_running_stats(runtime: Runtime, model: nn.Module, process_group: object) -> None:
+def merge_running_stats(adapter: type[SyncBatchNorm], model: nn.Module, *, process_group: object = None) -> None:
+    """Give every rank of the job, or of `process_group`, the same running statistics, in place. All must call it.
+
+    Each rank counts by the values that it has trained on, and the variance includes the spread of the ranks' means.
+    Without `process_group`, a layer that has a group of its own stays within it.
+    """
     check_model(model, _CALLER)
+    runtime = adapter._runtime
     _, given = describe_group(runtime, None, process_group)
     layers = {
         path: module
@@ -63,7 +69,7 @@ def _own_groups(runtime: Runtime, layers: dict[str, AnyBatchNorm]) -> dict[str, 
         f"layer '{first}' has a group of its own ({list_ranks(its_group.ranks)}), so {_CALLER} merges it only there. "
         "If other groups hold the same layers, pass the group of all that do as process_group=. If they hold others, "
         "as pipeline stages do, pass this one to say so.",
-        stacklevel=4,
+        stacklevel=3,
     )
     return {path: its_group for path, layer in layers.items() if not isinstance(layer, SyncBatchNorm)} | groups
 
@@ -78,7 +84,7 @@ def _merged(group: Group, path: str, layer: AnyBatchNorm) -> list[tuple[Tensor, 
         name, values = layer._syncbn.identity.name or path, float(layer._syncbn.history.values)
     envelope = group.single_envelope(name, Direction.MERGE_RUNNING_STATS, len(mean))
     message = write_message(envelope.words, [1.0 if counter is None else float(counter)], on_host(mean), on_host(var))
-    rows = group.exchange(envelope, np.append(message, values))
+    rows = envelope.exchange(np.append(message, values))
     gathered = read_moments(rows[:, :-1], len(mean))
     # A rank that never saw a usable batch has no say. Where nobody has counted values, as after loading, all are equal.
     has_trained = gathered.count > 0

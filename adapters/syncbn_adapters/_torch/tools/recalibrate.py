@@ -24,7 +24,7 @@ from ..layer.module import SyncBatchNorm
 from ..step.passes.portable import PortablePasses
 from ..step.reducers.host import on_host
 from .gather import share_numbers, whole_job
-from .uneven import UntilAllDone, outside_loops
+from .uneven import Batch, UntilAllDone, outside_loops
 
 _CALLER = "recalibrate"
 
@@ -120,8 +120,20 @@ def _frozen(model: nn.Module, layers: list[SyncBatchNorm]) -> list[SyncBatchNorm
 
 
 def recalibrate(
-    runtime: Runtime, model: nn.Module, batches: Iterable[Any], forward: Callable[[Any, Any], object] | None
+    adapter: type[SyncBatchNorm],
+    model: nn.Module,
+    batches: Iterable[Batch],
+    *,
+    forward: Callable[[Any, Batch], object] | None = None,
 ) -> None:
+    """Set the running statistics to those of all values that each layer sees in the batches of all ranks.
+
+    All ranks must call it, each with any number of batches. Nothing else changes, and after an error nothing does.
+    The other modules run as in evaluation, and layers that were frozen in training are left alone.
+
+    Args:
+        forward: runs one batch, as `forward(model, batch)`; by default that is `model(batch)`.
+    """
     check_model(model, _CALLER)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, SyncBatchNorm)}
     frozen = _frozen(model, list(layers.values()))
@@ -135,16 +147,16 @@ def recalibrate(
         warnings.warn(
             f"recalibrate found no synchronised layer with running statistics to set in this {type(model).__name__}; "
             "convert it first. Frozen layers are left alone.",
-            stacklevel=3,
+            stacklevel=2,
         )
-    steps = zip(batches) if is_unsynced() else UntilAllDone(runtime, batches, _CALLER)
+    steps = zip(batches) if is_unsynced() else UntilAllDone(adapter._runtime, batches, _CALLER)
     with torch.no_grad():
         with outside_loops(), _observed(model, tallies), compat.without_the_compiler():
             for batch, *_ in steps:
                 model(batch) if forward is None else forward(model, batch)
                 _add_up(tallies)
         tallies = [tally for tally in tallies if not nn.parameter.is_lazy(tally.layer.running_mean)]
-        totals = [_over_all_ranks(runtime, tally) for tally in tallies]
+        totals = [_over_all_ranks(adapter._runtime, tally) for tally in tallies]
         for tally, (count, mean, m2) in zip(tallies, totals):  # only now, so that a fault changes nothing
             if count > 1:
                 for buffer, values in ((tally.layer.running_mean, mean), (tally.layer.running_var, m2 / (count - 1))):

@@ -12,6 +12,7 @@ from syncbn_core.collective import Runtime
 from ..._sync.group import Group
 from ..call.profiling import Stopwatch, stopwatches, waiting_in_ddp
 from ..common.compat import wrap_buffer_broadcasts
+from ..layer.module import SyncBatchNorm
 from .gather import share_numbers, whole_job
 from .table import as_table
 
@@ -58,12 +59,13 @@ class Timings:
 
 
 @contextmanager
-def timings(runtime: Runtime) -> Iterator[Timings]:
+def timings(adapter: type[SyncBatchNorm]) -> Iterator[Timings]:
+    """Measure each layer's waiting and computing in a block: `with timings() as timed`, then `print(timed)`."""
     wrap_buffer_broadcasts(waiting_in_ddp)
-    stopwatch = Stopwatch(runtime)
+    stopwatch = Stopwatch(adapter._runtime)
     stopwatches.append(stopwatch)
     try:
-        yield Timings(runtime, stopwatch)
+        yield Timings(adapter._runtime, stopwatch)
     finally:
         stopwatches.remove(stopwatch)
         stopwatch.end = time.perf_counter()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from syncbn_core.errors import list_ranks
 
 from ..call.modes import inside, this_thread
 from ..call.stand_in import NoWeight, StandIn
+from ..layer.module import SyncBatchNorm
 from .gather import share_numbers, whole_job
 
 Batch = TypeVar("Batch")
@@ -30,13 +32,23 @@ def outside_loops() -> Iterator[None]:
         this_thread.blocks = blocks
 
 
+def until_all_done(adapter: type[SyncBatchNorm], batches: Iterable[Batch]) -> Iterable[tuple[Batch, float]]:
+    """Each batch with a weight for its loss, until every rank of the job has run out. All ranks must loop over it.
+
+    A rank that has run out gets its last batch again, inside `absent()`, with weight 0. The others get the job's
+    size over the number of ranks that have data, so that averaged gradients are the average over those.
+    Multiply every loss by the weight.
+    """
+    return UntilAllDone(adapter._runtime, batches, "until_all_done")
+
+
+@dataclass
 class UntilAllDone(Generic[Batch]):
     """Not itself a generator: a loop then holds the only one, which ends, and ends its `absent`, when the loop does."""
 
-    def __init__(self, runtime: Runtime, batches: Iterable[Batch], caller: str = "until_all_done") -> None:
-        self._runtime = runtime
-        self._batches = batches
-        self._caller = caller
+    _runtime: Runtime
+    _batches: Iterable[Batch]
+    _caller: str
 
     def __iter__(self) -> Iterator[tuple[Batch, float]]:
         own, end = iter(self._batches), object()

@@ -22,8 +22,7 @@ from syncbn_core.collective import Wait, log
 from syncbn_core.message import HEADER_WORDS
 from syncbn_core.summed import checksum_of
 
-from ...._sync.envelope import Envelope
-from ...._sync.group import Group
+from ...._sync.group import Envelope, Group
 
 _NOT_YET = -123456.789  # no header word, and too odd to be anyone else's data
 _SLOTS_AT_ONCE = 32
@@ -67,14 +66,13 @@ class LateCheck:
 
     def exchange(self, envelope: Envelope, message: Tensor, room: Tensor | None, summed: bool) -> tuple[Tensor, Tensor]:
         """The rows, and the pinned memory to which the caller must have the device copy their headers."""
-        group = self._group()
-        assert group is not None
+        group = envelope.group
         with self._lock:
             self._look(group)
             slot = self._take_slot(1 if summed else len(group.ranks), summed)
-            self._pending.append((slot, envelope, group.wait(envelope)))
+            self._pending.append((slot, envelope, envelope.wait()))
         try:
-            return group.exchange_on_device(envelope, message, room, summed), slot.pinned
+            return envelope.exchange_on_device(message, room, summed), slot.pinned
         except BaseException:
             with self._lock:
                 self._pending.clear()
@@ -97,10 +95,8 @@ class LateCheck:
             while self._pending:
                 slot, envelope, wait = self._pending[0]
                 seen = slot.headers.tobytes()
-                expected = (
-                    (len(group.ranks) * checksum_of(envelope.prefix)).tobytes() if slot.summed else envelope.agreed
-                )
-                if seen != expected:
+                expected = (len(group.ranks) * checksum_of(envelope.prefix)).tobytes() if slot.summed else None
+                if seen != (expected or envelope.prefix * len(group.ranks)):
                     headers = np.frombuffer(seen).reshape(slot.headers.shape)
                     if _NOT_YET in headers:
                         wait.check()

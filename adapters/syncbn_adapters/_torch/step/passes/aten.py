@@ -11,11 +11,11 @@ from syncbn_core import GradientSums, Moments
 from syncbn_core.backward import GradientFactors
 
 from ...common.layout import arranged, is_channels_last, laid_out_like, working_dtype
-from .base import Passes, beside, refined_mean
+from .portable import PortablePasses, beside, refined_mean
 
 
 @final
-class AtenPasses(Passes):
+class AtenPasses(PortablePasses):
     kernel_set = "aten"
 
     def moments(self, x: Tensor, mask: Tensor | None) -> Moments:

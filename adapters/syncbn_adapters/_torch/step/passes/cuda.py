@@ -14,11 +14,11 @@ from ...common.compat import has_one_pass_backward
 from ...common.layout import Dense, working_dtype
 from ..cuda.moments import MomentsKernel
 from .aten import AtenPasses
-from .base import Passes, beside, refined_mean
+from .portable import PortablePasses, beside, refined_mean
 
 
 @final
-class CudaPasses(Passes):
+class CudaPasses(PortablePasses):
     """For input like `x`."""
 
     kernel_set = "aten"

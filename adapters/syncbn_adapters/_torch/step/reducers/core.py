@@ -1,8 +1,8 @@
-"""The reducer that runs the core's own functions, on arrays of any kind."""
+"""What a reducer does, in the core's own functions, on arrays of any kind."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 
 import numpy as np
 import torch
@@ -14,14 +14,14 @@ from syncbn_core.backward import GradientFactors, gradient_factors
 from syncbn_core.message import read_gradient_sums, read_moments
 from syncbn_core.moments import cumulative_momentum, inverse_std, is_usable
 
-from ...._sync.envelope import Envelope
-from ...._sync.group import Group
+from ...._sync.group import Envelope
 from ...common.inputs import Inputs, Running, Statistics
-from ..passes.base import Passes
-from .base import Reduced, Reducer
+from ..passes.portable import PortablePasses
+
+Reduced = tuple["GradientFactors | None", "Tensor | None", "Tensor | None"]
 
 
-class CoreReducer(Reducer):
+class Reducer(ABC):
     """NumPy's warnings are off in here: a non-finite batch is the loss scaler's business."""
 
     def __init__(self, input_dtype: torch.dtype) -> None:
@@ -39,14 +39,15 @@ class CoreReducer(Reducer):
         """This rank's part of a message, in the message's dtype."""
 
     @abstractmethod
-    def _exchange(self, group: Group, envelope: Envelope, count: Array, first: Array, second: Array) -> Array:
+    def _exchange(self, envelope: Envelope, count: Array, first: Array, second: Array) -> Array:
         """The group's messages, one a row, or the one that merges them."""
 
-    def reduce_moments(self, group: Group, envelope: Envelope, passes: Passes, inputs: Inputs) -> Tensor:
+    def reduce_moments(self, envelope: Envelope, passes: PortablePasses, inputs: Inputs) -> Tensor:
+        """The rows of the group's `Statistics`. It moves the buffers, and runs the first pass itself."""
         x, weight, _, _, mask, _, running, eps, _ = inputs
         own = Moments(*self._own(*passes.moments(x, mask)))
         with np.errstate(all="ignore"):
-            moments, remainder = self._merge(group, envelope, own, x, mask)
+            moments, remainder = self._merge(envelope, own, x, mask)
             if running is not None:
                 self._move(running, moments)
             mean, xp = moments.mean, namespace(moments.mean)
@@ -55,12 +56,10 @@ class CoreReducer(Reducer):
             count = xp.broadcast_to(moments.count, mean.shape)
             return self._tensor(xp.stack(Statistics(count, mean, invstd, scale, remainder)))
 
-    def _merge(
-        self, group: Group, envelope: Envelope, moments: Moments, x: Tensor, mask: Tensor | None
-    ) -> tuple[Moments, Array]:
+    def _merge(self, envelope: Envelope, moments: Moments, x: Tensor, mask: Tensor | None) -> tuple[Moments, Array]:
         """The group's moments, and what their mean loses as float32."""
-        if not group.alone:
-            moments = merge_moments(read_moments(self._exchange(group, envelope, *moments), x.shape[1]))
+        if not envelope.group.alone:
+            moments = merge_moments(read_moments(self._exchange(envelope, *moments), x.shape[1]))
         return moments, moments.mean - cast(moments.mean, namespace(moments.mean).float32)
 
     def _move(self, running: Running, moments: Moments) -> None:
@@ -74,31 +73,31 @@ class CoreReducer(Reducer):
         if counter is not None:
             counter.add_(self._tensor(is_usable(moments)).to(counter.dtype))
 
-    def sum_over_group(self, group: Group, envelope: Envelope, local: GradientSums) -> tuple[Tensor, Tensor]:
-        first, second = self._summed(group, envelope, local)
+    def sum_over_group(self, envelope: Envelope, local: GradientSums) -> tuple[Tensor, Tensor]:
+        first, second = self._summed(envelope, local)
         return self._tensor(first), self._tensor(second)
 
-    def _summed(self, group: Group, envelope: Envelope, local: GradientSums) -> GradientSums:
+    def _summed(self, envelope: Envelope, local: GradientSums) -> GradientSums:
         zero, *sums = self._own(0, *local)
-        if group.alone:
+        if envelope.group.alone:
             return GradientSums(*sums)
         with np.errstate(all="ignore"):
-            return reduce_gradient_sums(read_gradient_sums(self._exchange(group, envelope, zero, *sums), len(local.dy)))
+            return reduce_gradient_sums(read_gradient_sums(self._exchange(envelope, zero, *sums), len(local.dy)))
 
     def reduce_gradients(
         self,
-        group: Group,
         envelope: Envelope | None,
         local: GradientSums,
         statistics: Statistics,
         weight: Tensor | None,
         bias: Tensor | None,
     ) -> Reduced:
+        """The factors of the input gradient, if there is an `envelope`, and the gradients of the parameters given."""
         factors = dweight = None
         if envelope is not None:
             count, invstd = self._array(statistics.counts), self._array(statistics.invstd)
             with np.errstate(all="ignore"):
-                _, mean_dy, slope = gradient_factors(self._summed(group, envelope, local), count, invstd, None)
+                _, mean_dy, slope = gradient_factors(self._summed(envelope, local), count, invstd, None)
             factors = GradientFactors(statistics.scale, self._tensor(mean_dy), self._tensor(slope))
         if weight is not None:
             centred = local.dy_centred

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from syncbn_core.summed import checksum_of
 
-from ...._sync.envelope import Envelope
-from ...._sync.group import Group
+from ...._sync.group import Envelope
 from ..cuda.late_check import LateCheck
 
 
@@ -31,12 +30,12 @@ def header_on_device(envelope: Envelope, device: torch.device, dtype: torch.dtyp
 
 
 def start_exchange(
-    group: Group, envelope: Envelope, message: Tensor, room: Tensor | None, in_float64: bool, summed: bool = False
+    envelope: Envelope, message: Tensor, room: Tensor | None, in_float64: bool, summed: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The rows, or their total. If that is to be checked late, also the pinned memory that waits for its headers."""
-    if not summed and not group.carries(envelope, message):
-        gathered = group.exchange(envelope, message.cpu().numpy().astype(np.float64), in_float64)
+    if not summed and not envelope.carries(message):
+        gathered = envelope.exchange(message.cpu().numpy().astype(np.float64), in_float64)
         return torch.from_numpy(gathered).to(message.dtype).to(message.device), None
     if not message.is_cuda or torch.cuda.is_current_stream_capturing():
-        return group.exchange_on_device(envelope, message, room, summed), None
-    return LateCheck.of(group).exchange(envelope, message, room, summed)
+        return envelope.exchange_on_device(message, room, summed), None
+    return LateCheck.of(envelope.group).exchange(envelope, message, room, summed)

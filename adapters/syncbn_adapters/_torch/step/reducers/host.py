@@ -11,9 +11,8 @@ from torch import Tensor
 from syncbn_core.arrays import Array
 from syncbn_core.message import write_message
 
-from ...._sync.envelope import Envelope
-from ...._sync.group import Group
-from .core import CoreReducer
+from ...._sync.group import Envelope
+from .core import Reducer
 
 
 def on_host(tensor: Tensor) -> Array:
@@ -22,7 +21,7 @@ def on_host(tensor: Tensor) -> Array:
 
 
 @final
-class HostReducer(CoreReducer):
+class HostReducer(Reducer):
     def _array(self, tensor: Tensor) -> Array:
         return on_host(tensor)
 
@@ -32,5 +31,5 @@ class HostReducer(CoreReducer):
     def _own(self, count: Tensor | int, first: Tensor, second: Tensor) -> tuple[Array, Array, Array]:
         return np.float64(int(count)), on_host(first), on_host(second)
 
-    def _exchange(self, group: Group, envelope: Envelope, count: Array, first: Array, second: Array) -> Array:
-        return group.exchange(envelope, write_message(envelope.words, [count], first, second), self._in_float64)
+    def _exchange(self, envelope: Envelope, count: Array, first: Array, second: Array) -> Array:
+        return envelope.exchange(write_message(envelope.words, [count], first, second), self._in_float64)

@@ -1,4 +1,4 @@
-"""Unsynchronised batch norm with a mask, in plain torch, so that it scripts and exports."""
+"""What `revert` leaves where no stock class can do a layer's job. It is plain torch, so it scripts and exports."""
 
 # No postponed annotations here: TorchScript reads them, and on Python 3.9 it needs Optional.
 from typing import Any, Optional, Union
@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .activation import Activation, activate, check_activation
-from .compat import AnyBatchNorm
+from .._torch.common.activation import Activation, activate, check_activation
+from .._torch.common.compat import AnyBatchNorm
+
+__all__ = ["BatchNorm"]
 
 
 class BatchNorm(AnyBatchNorm):
@@ -72,6 +74,3 @@ def plain_batch_norm(
     padding = ~mask.unsqueeze(1)
     y = functional.batch_norm(x.masked_fill(padding, 0.0), mean, var, weight, bias, False, factor, eps)
     return y.masked_fill(padding, 0.0)
-
-
-BatchNorm.__module__ = "syncbn_adapters.plain"  # as pickles name it
