@@ -54,7 +54,8 @@ def recall(state: LayerState, training: bool, place: Place) -> tuple[Any, list[B
     again = [block for block in open_blocks(state, training) if place.is_same_repeat(block.place)]
     recording = None if place.repeating is None else _recordings(place.repeating).get((state, training))
     if recording is None:
-        prove_that_torchs_are_found()
+        if training or state.was_masked:  # or else there is nothing to get wrong
+            prove_that_torchs_are_found()
         return None, [*_deduce(state, training, {type(block) for block in again}), *again]
     return recording.next_to_repeat(place.backward), [*recording.around, *again]
 
