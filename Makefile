@@ -69,7 +69,9 @@ EXTRAS_demo := demo
 EXTRAS_all := demo,bench,test,test-cuda,lint
 
 # The editable install compiles the extension, so it is redone when the C or the core changes.
+# Importing torch once writes the bytecode of the small part that is used.
 NATIVE := adapters/syncbn_adapters/_native
 $(VENV)/has-%: pyproject.toml setup.py $(wildcard $(NATIVE)/*.[ch] $(NATIVE)/*/*.[ch] syncbn_core/*.py) | $(BIN)/python
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[$(EXTRAS_$*)]'
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable '.[$(EXTRAS_$*)]'
+	$(BIN)/python -c 'import torch._inductor.compile_fx'
 	touch $@

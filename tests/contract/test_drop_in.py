@@ -102,6 +102,7 @@ def every_arrangement(tensor):
 
 
 @pytest.mark.sweep("kernels")
+@pytest.mark.full_only("cuda_emulated", kernels="portable")
 @pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
 def test_any_strides_of_input_and_upstream_gradient(job, training):
     layer = randomise(job.layer(scope=1, momentum=0.0)).train(training)

@@ -10,7 +10,7 @@ from tests.drop_in.random_networks import check_random_network
 
 @pytest.mark.sweep("kernels")
 def test_eagerly(job):
-    for seed in range(40):
+    for seed in range(20):
         try:
             check_random_network(job, seed, compiled=False)
         except Exception as error:

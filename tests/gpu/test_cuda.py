@@ -50,7 +50,7 @@ def test_the_kernels_compile(job):
     assert nvrtc.launcher(0) is not None
 
 
-@pytest.mark.parametrize("width", [513, 2048])
+@pytest.mark.parametrize("width", [513, pytest.param(2048, marks=pytest.mark.full_only("cuda_emulated"))])
 @pytest.mark.layout("2")
 def test_wide_and_large_layers(job, width):
     for layout in (torch.contiguous_format, torch.channels_last):

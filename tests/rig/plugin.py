@@ -66,9 +66,11 @@ def _moves_bytes_only(driver_name):
 
 def _is_spared(item):
     driver = item.config.option.driver
-    if any(not marker.args or marker.args[0] in driver.split(".") for marker in item.iter_markers("full_only")):
-        return True
     marker, placement = item.get_closest_marker("layer_only"), _placement(item)
+    for spared in item.iter_markers("full_only"):
+        has_kernels = not spared.kwargs or placement.variables["SYNCBN_KERNELS"] == spared.kwargs["kernels"]
+        if has_kernels and (not spared.args or spared.args[0] in driver.split(".")):
+            return True
     return marker and marker.args != (False,) and placement and _moves_bytes_only(placement.driver)
 
 

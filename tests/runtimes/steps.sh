@@ -22,8 +22,8 @@ create_venv_with_torch() {
       rm -rf "$env_dir"
       create_venv
       pip_install "torch==$version" numpy
-      # On every core, and before four ranks each compile what they import. Some of torch's files are for later Pythons.
-      "$env_dir/bin/python" -W ignore -m compileall -qq -j 0 -x '/tests?/' "$(site_packages)" || true
+      # Before four ranks each compile what they import.
+      env -u PYTHONDONTWRITEBYTECODE "$env_dir/bin/python" -c 'import torch._dynamo'
       touch "$env_dir/.built"
     fi
   )

@@ -181,7 +181,9 @@ if "given" in where:
 """
 
 
-@pytest.mark.parametrize("where", ["set-up", "step", "step in a given group"])
+@pytest.mark.parametrize(
+    "where", ["set-up", "step", pytest.param("step in a given group", marks=pytest.mark.full_only)]
+)
 def test_a_rank_can_exit_after_its_time_limit(tmp_path, where):
     environment = clean_environment(SYNCBN_TIMEOUT="3", SYNCBN_TRANSPORT="runtime")
     first, second = ([sys.executable, "-c", STUCK_JOB, rank, (tmp_path / "store").as_uri(), where] for rank in "01")

@@ -49,10 +49,13 @@ unpack_release() {
 patch_build() {
   # -O1 builds faster, and without -march=native the cached environment also runs on another processor.
   local stock="'-Ofast', '-Wall', '-fopenmp', '-march=native', '-mno-avx512f'"
-  local portable="'-O1', '-g0', '-w', '-fopenmp', '-mavx', '-mf16c'"
+  local portable="'-O1', '-g0', '-w', '--param=ggc-min-heapsize=1000000', '-fopenmp', '-mavx', '-mf16c'"
   sed -i "s|$stock|$portable|" setup.py
   # setuptools compiles one file at a time; this helper uses every core.
   sed -i 's|^setup($|from pybind11.setup_helpers import ParallelCompile\nParallelCompile().install()\n&|' setup.py
+  # Two files read torch's headers, which is slow, so one includes the other.
+  sed -i "/'byteps\/torch\/adapter.cc',/d" setup.py
+  echo '#include "adapter.cc"' >>byteps/torch/ops.cc
   # Link the system's ZeroMQ, not one that ps-lite would download.
   sed -i "s|3rdparty/ps-lite/deps/lib/libzmq.a|$(gcc -print-file-name=libzmq.so)|" setup.py
   # ps-lite is built without RDMA below, even where its headers are installed.

@@ -24,4 +24,5 @@ def fused_instructions(compiler, source, folder):
 def test_only_the_loops_use_fused_multiply_add(compiler, tmp_path):
     (tmp_path / "core.h").write_text(c_source())
     assert not fused_instructions(compiler, "step/reducer.c", tmp_path)
-    assert fused_instructions(compiler, "kernels/isa_avx2.c", tmp_path)
+    # Only clang is given the loops, which take long: gcc builds them for every other test.
+    assert fused_instructions(compiler, "kernels/isa_avx2.c" if compiler == "clang" else "kernels/passes.c", tmp_path)

@@ -11,7 +11,15 @@ build() {
   pip_install wheel cloudpickle psutil pyyaml packaging cffi
 
   # Horovod's CMake fixes C++14 and -O3. torch's headers need C++20, and -O1 builds faster. The last flag wins.
-  printf '#!/bin/sh\nexec g++ "$@" -std=c++20 -O1 -g0 -w\n' >cxx
+  # Two files read those headers, which takes a third of the build, so one includes the other.
+  cat >cxx <<'EOF'
+#!/bin/bash
+case ${!#} in
+*/torch/adapter_v2.cc) set -- "${@:1:$#-1}" -x c++ /dev/null ;;
+*/torch/mpi_ops_v2.cc) set -- "$@" -include "$(dirname "${!#}")/adapter_v2.cc" ;;
+esac
+exec g++ "$@" -std=c++20 -O1 -g0 -w --param=ggc-min-heapsize=1000000
+EOF
   chmod +x cxx
   export CXX=$PWD/cxx
   export MAKEFLAGS=-j$(nproc)

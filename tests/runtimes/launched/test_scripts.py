@@ -28,7 +28,13 @@ def test_the_flag_comes_through_the_launcher_and_mistakes_are_named(driver, tmp_
     assert len(list(tmp_path.glob("passed.*"))) == 4
 
 
-@pytest.mark.parametrize("layout", ["1+1", "2"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param("1+1", marks=pytest.mark.full_only("horovod-mpi")),
+        pytest.param("2", marks=[pytest.mark.full_only("horovod"), pytest.mark.full_only("byteps")]),
+    ],
+)
 def test_a_rank_can_exit_after_its_time_limit(driver, tmp_path, layout):
     with contextlib.suppress(AssertionError):  # the job as a whole may well fail
         run_job(driver, layout, module_command("tests.runtimes.launched.stuck_job", driver.__name__), tmp_path)
