@@ -58,7 +58,7 @@ MERGEABLE = WITH_MOMENTS | {Direction.BACKWARD, Direction.BACKWARD_WITH_CREATE_G
 class Identity:
     """One layer, as its peers know it: by `name`, or failing that by `origin`, the line that built it."""
 
-    __slots__ = ("__weakref__", "calls", "in_groups", "name", "origin")
+    __slots__ = ("calls", "in_groups", "name", "origin")
 
     def __init__(self, name: str | None, origin: str = "") -> None:
         self.name = name

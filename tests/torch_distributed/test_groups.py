@@ -218,6 +218,7 @@ def test_a_restarted_job_is_set_up_afresh(job):
     for attempt in range(3):
         _kept = dist.distributed_c10d._get_default_store() if attempt == 2 else None  # so that nothing is freed
         dist.destroy_process_group()
+        assert layer._runtime.world() is None
         store = f"file://{os.getcwd()}/store{attempt}"
         dist.init_process_group("gloo", init_method=store, rank=job.rank, world_size=job.size)
         for twin in (layer, copy.deepcopy(layer)):

@@ -191,7 +191,9 @@ class TorchDistributed(Runtime):
 
     def world(self) -> _World | None:
         default_group, world = dist.group.WORLD if _IS_AVAILABLE else None, self._world
-        if world is not None and (world.has_ended or world.default_group() is not default_group):
+        if world is not None and (
+            world.has_ended or default_group is None or world.default_group() is not default_group
+        ):
             world.end()  # only now, if somebody has kept the old store
             self._world = None
         if self._world is None and default_group is not None:

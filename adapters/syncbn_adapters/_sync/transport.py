@@ -38,9 +38,8 @@ class Transport(ABC):
         rows = self.allgather(message, wait)
         length = 8 * HEADER_WORDS // rows.itemsize
         heads = rows[:, :length].tobytes()
-        return rows, None if heads == message[:length].tobytes() * len(rows) else np.frombuffer(heads).reshape(
-            len(rows), -1
-        )
+        agreed = heads == message[:length].tobytes() * len(rows)
+        return rows, None if agreed else np.frombuffer(heads).reshape(len(rows), -1)
 
     def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
         return self.channel is not None and self.channel.carries(tensor, wait)

@@ -49,7 +49,7 @@ class Masking(Block):
         return self.key in state.masked_as if is_compiling() else state in self._names
 
     def _name_of(self, state: LayerState) -> str:
-        return state.masked_as[self.key].name or "" if is_compiling() else self._names[state]
+        return (state.masked_as[self.key].name or "") if is_compiling() else self._names[state]
 
     def ask(self, state: LayerState, x: Tensor) -> Tensor | None:
         return self._source if isinstance(self._source, Tensor) else self._source(self._name_of(state), x)

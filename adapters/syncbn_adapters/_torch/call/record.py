@@ -22,7 +22,7 @@ from .state import LayerState, Plan
 
 
 class CallRecord:
-    """Every call has one, in eval mode too. It holds no activation, since autograd's node keeps it."""
+    """Every call has one, in eval mode too. It holds no input or output, since it outlives the backward pass."""
 
     absent = False
     mask: Tensor | None = None  # from `masked`,
