@@ -3,5 +3,5 @@
 
 #include <math.h>
 
-#define CORE static inline
+#define CORE static inline __attribute__((always_inline))
 #include "core.h"

@@ -42,13 +42,42 @@ static void move_buffers(const Running *running, size_t width, double count, con
     narrow(running_var, width, running->var);
 }
 
+/* With the number of ranks as a constant, the compiler unrolls the loops over them and vectorises the one over channels. */
+#define FOR_RANKS(loop, rows, ...)                                                                                     \
+    (rows.ranks == 1   ? loop((Rows){rows.words, 1, rows.width}, __VA_ARGS__)                                          \
+     : rows.ranks == 2 ? loop((Rows){rows.words, 2, rows.width}, __VA_ARGS__)                                          \
+     : rows.ranks == 4 ? loop((Rows){rows.words, 4, rows.width}, __VA_ARGS__)                                          \
+     : rows.ranks == 8 ? loop((Rows){rows.words, 8, rows.width}, __VA_ARGS__)                                          \
+                       : loop(rows, __VA_ARGS__))
+#define LOOP static inline __attribute__((always_inline))
+
+LOOP double merge_channels(Rows rows, double *restrict mean, double *restrict m2)
+{
+    double count = 0;
+    for (long long c = 0; c < rows.width; c++)
+        merge_moments(rows, c, &count, &mean[c], &m2[c]);
+    return count;
+}
+
+LOOP void factor_channels(Rows rows, const double *statistics, double *restrict of_x, double *restrict constant)
+{
+    const double *invstd = statistics + INVSTDS * rows.width, *scale = statistics + SCALES * rows.width;
+    double count = statistics[COUNTS * rows.width];
+    for (long long c = 0; c < rows.width; c++) {
+        double mean_dy, slope;
+        gradient_factors(rows, c, count, invstd[c], &mean_dy, &slope);
+        /* Multiplied out, the input gradient is an affine map like the output. */
+        of_x[c] = -scale[c] * slope;
+        constant[c] = -scale[c] * mean_dy;
+    }
+}
+
 void reduce_moments(Rows rows, Vector weight, const Running *running, double eps, double *room, double *statistics)
 {
     size_t width = (size_t)rows.width;
-    double count = 0, *restrict m2 = room, *restrict mean = statistics + MEANS * width;
+    double *restrict m2 = room, *restrict mean = statistics + MEANS * width;
     double *restrict invstd = statistics + INVSTDS * width, *restrict scale = statistics + SCALES * width;
-    for (size_t c = 0; c < width; c++)
-        merge_moments(rows, (long long)c, &count, &mean[c], &m2[c]);
+    double count = FOR_RANKS(merge_channels, rows, mean, m2);
     widen(weight, width, 1, scale);
     for (size_t c = 0; c < width; c++) {
         invstd[c] = inverse_std(count, m2[c], eps);
@@ -71,16 +100,8 @@ Affine output_map(const double *statistics, size_t width, Vector bias, Activatio
 Affine gradient_map(Rows rows, const double *statistics, double *room)
 {
     size_t width = (size_t)rows.width;
-    const double *invstd = statistics + INVSTDS * width, *scale = statistics + SCALES * width;
-    double count = statistics[COUNTS * width], *restrict of_x = room, *restrict constant = room + width;
-    for (size_t c = 0; c < width; c++) {
-        double mean_dy, slope;
-        gradient_factors(rows, (long long)c, count, invstd[c], &mean_dy, &slope);
-        /* Multiplied out, the input gradient is an affine map like the output. */
-        of_x[c] = -scale[c] * slope;
-        constant[c] = -scale[c] * mean_dy;
-    }
-    return (Affine){statistics + MEANS * width, of_x, constant, scale, {NO_ACTIVATION, 0}};
+    FOR_RANKS(factor_channels, rows, statistics, room, room + width);
+    return (Affine){statistics + MEANS * width, room, room + width, statistics + SCALES * width, {NO_ACTIVATION, 0}};
 }
 
 void write_parameter_gradients(Rows own, const double *statistics, Vector dweight, Vector dbias, double *room)
