@@ -21,7 +21,7 @@ shapes = st.one_of(
     shapes_within((1, 20), (1, 9), (1, 80)),  # planes, with every tail
     shapes_within((1, 600), (1, 70), (1, 1)),  # channels-last
     shapes_within((8, 200), (1, 12), (2, 12)),  # short planes, walked as columns
-    shapes_within((1, 9), (1000, 2100), (1, 2)),  # more channels than a tile holds
+    shapes_within((1, 9), (2000, 4200), (1, 2)),  # more channels than a tile holds
     shapes_within((1, 2), (1, 3), (2000, 9000)),  # planes longer than a run
 )
 

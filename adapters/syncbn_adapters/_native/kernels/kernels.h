@@ -7,7 +7,7 @@
 typedef enum { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, DTYPE_COUNT } Dtype;
 
 /* The most channels in a tile of planes, and the most columns in a tile of columns. */
-enum { TILE_WIDTH = 1024 };
+enum { TILE_WIDTH = 2048 };
 
 /* Those from SILU on are smooth. */
 typedef enum { NO_ACTIVATION, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH, ACTIVATION_COUNT } ActivationKind;

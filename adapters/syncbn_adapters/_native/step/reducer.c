@@ -42,7 +42,7 @@ static void move_buffers(const Running *running, size_t width, double count, con
     narrow(running_var, width, running->var);
 }
 
-/* With the number of ranks as a constant, the compiler unrolls the loops over them and vectorises the one over channels. */
+/* With a constant number of ranks, the compiler unrolls the loops over them and vectorises the one over channels. */
 #define FOR_RANKS(loop, rows, ...)                                                                                     \
     (rows.ranks == 1   ? loop((Rows){rows.words, 1, rows.width}, __VA_ARGS__)                                          \
      : rows.ranks == 2 ? loop((Rows){rows.words, 2, rows.width}, __VA_ARGS__)                                          \
