@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from tests.rig.oracle import assert_close, make_batch
 
@@ -153,3 +154,30 @@ def check_against_one_process(job, plain, *, wrap=None, steps=2, tolerance=1e-11
         for name, value in plain.state_dict().items():
             assert_close(model.state_dict()[name], value, tolerance, name)
     return model
+
+
+def check_changing_hooks(model, plain, name, reentrant=False):
+    """Of three checkpointed calls, the second has a hook that only reads. So has the first of two backward passes."""
+
+    def gradients(twin, run):
+        def reading():
+            return twin.get_submodule(name).register_forward_hook(lambda *_: None)
+
+        def call(x):
+            return run(lambda x: twin(twin(x)).sin(), x)
+
+        x, dy, *_ = make_batch(1, (4, 3, 2, 2), torch.float64)
+        y = call(x.requires_grad_())
+        with reading():
+            y = call(y)
+        y = call(y)
+        with reading():
+            y.backward(dy, retain_graph=True)
+        y.backward(dy)
+        return [x.grad, *(parameter.grad for parameter in twin.parameters() if parameter.grad is not None)]
+
+    actual = gradients(model, lambda function, x: checkpoint(function, x, use_reentrant=reentrant))
+    expected = gradients(plain, lambda function, x: function(x))
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected):
+        assert_close(ours, theirs, 1e-9)

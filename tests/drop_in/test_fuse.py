@@ -10,7 +10,7 @@ from torch import fx, nn
 from torch.nn import functional
 
 from syncbn_adapters.torch_distributed import SyncBatchNorm, convert, describe, fuse, revert
-from tests.drop_in.models import CallsSuper, Residual, check_against_one_process
+from tests.drop_in.models import CallsSuper, Residual, check_against_one_process, check_changing_hooks
 from tests.rig.oracle import ACTIVATIONS, assert_close, assert_unchanged, make_batch, snapshot
 
 
@@ -244,6 +244,13 @@ def test_a_hook_parts_them_for_as_long_as_it_is_there(name, register):
     for handle in handles:
         handle.remove()
     assert_same(model, plain, joined=True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["bn", "drop", "act"])
+@pytest.mark.parametrize("build", [InSteps, InABranchOfAHelper])
+def test_hooks_may_come_and_go_before_a_recomputation(build, name, reentrant):
+    check_changing_hooks(*twins(build), name, reentrant)
 
 
 def test_a_global_hook_and_a_patched_forward_part_them_too():

@@ -13,7 +13,8 @@ from torchvision.models import mobilenet_v3_small, resnet18
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from benchmarks.memory import held_megabytes
-from tests.drop_in.models import check_against_one_process
+from syncbn_adapters.torch_distributed import convert, fuse
+from tests.drop_in.models import check_against_one_process, check_changing_hooks
 from tests.rig.oracle import assert_close, assert_unchanged, make_batch, randomise, snapshot, unequal_batches
 
 MODELS = {
@@ -74,6 +75,11 @@ def test_a_fused_model_holds_less(job, name, fused, recomputed):
     plain = held(model)
     assert held(job.api.fuse(job.api.convert(model))) < fused * plain
     assert held(job.api.fuse(model, recompute=True)) < recomputed * plain
+
+
+def test_hooks_may_come_and_go_before_timms_layer_is_recomputed():
+    plain = nn.Sequential(timm.layers.BatchNormAct2d(3, act_layer=nn.SiLU, inplace=False), nn.Conv2d(3, 3, 1)).double()
+    check_changing_hooks(fuse(convert(copy.deepcopy(plain))), plain, "0.act")
 
 
 @pytest.mark.layout("2")

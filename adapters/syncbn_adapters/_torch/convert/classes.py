@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..common.compat import METHOD_OF_TORCHS_SYNC_LAYER, AnyBatchNorm
 from ..layer.module import SyncBatchNorm, restore_state, with_state_saved
-from .chains import is_joined_now, is_timms_norm_act, leading_activation, timms_chain
+from .chains import is_timms_norm_act, joined_now, timms_chain
 from .intercept import run_intercepted, stock_forward
 
 _OTHERS_LAYERS = {("torch.nn.modules.batchnorm", "SyncBatchNorm"), ("horovod.torch.sync_batch_norm", "SyncBatchNorm")}
@@ -102,8 +102,8 @@ def _intercepting(plain: Any) -> Any:
 
 def _joining(unjoined: Any) -> Any:
     def forward(self: SyncBatchNorm, x: Tensor, *, mask: Tensor | None = None) -> Any:
-        chain = timms_chain(self) if is_joined_now(self, x) else ()
-        activation, taken = leading_activation(chain)
+        chain = timms_chain(self)
+        activation, taken = joined_now(self, x, chain)
         if activation is None or taken < len(chain):
             return unjoined(self, x, mask=mask)
         return SyncBatchNorm.forward(self, x, mask=mask, _activation=activation)
