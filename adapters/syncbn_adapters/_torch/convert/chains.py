@@ -26,8 +26,8 @@ def run_chain(chain: Chain, x: Any) -> Any:
         call: Any = chain[index]
         index += 1
         activation, taken = None, 0
-        if can_take_one_in(call):
-            activation, taken = joined_now(call, x, chain[index:], is_called_as_it_is(call))
+        if can_take_one_in(call) and may_join(call, x):
+            activation, taken = joined_with(call, chain[index:], is_called_as_it_is(call))
         x = call(x) if activation is None else call.forward(x, _activation=activation)
         index += taken
     return x
@@ -38,13 +38,16 @@ def can_take_one_in(norm: object) -> bool:
     return is_ours and norm._syncbn.activation is None  # type: ignore[attr-defined]
 
 
-def joined_now(norm: SyncBatchNorm, x: object, after: Chain, may_join: bool = True) -> tuple[Activation | None, int]:
-    """As `leading_activation`, for this call. Eval mode has nothing to gain, and torch.fx should see every module."""
-    if not (norm._syncbn.fused and norm.training) or isinstance(x, Proxy):
-        return None, 0
+def may_join(norm: SyncBatchNorm, x: object) -> bool:
+    """Eval mode has nothing to gain, and torch.fx should see every module."""
+    return norm._syncbn.fused and norm.training and not isinstance(x, Proxy)
+
+
+def joined_with(norm: SyncBatchNorm, after: Chain, is_unhooked: bool = True) -> tuple[Activation | None, int]:
+    """As `leading_activation`, but a recomputation joins what its forward did, whatever hooks have come or gone."""
     first = must_save_as(norm._syncbn)
     if first is None:
-        return leading_activation(after) if may_join else (None, 0)
+        return leading_activation(after) if is_unhooked else (None, 0)
     if first.activation is None:
         return None, 0
     return first.activation, 1 + next(index for index, call in enumerate(after) if type(call) is not nn.Identity)

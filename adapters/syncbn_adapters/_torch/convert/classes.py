@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..common.compat import METHOD_OF_TORCHS_SYNC_LAYER, AnyBatchNorm
 from ..layer.module import SyncBatchNorm, restore_state, with_state_saved
-from .chains import is_timms_norm_act, joined_now, timms_chain
+from .chains import is_timms_norm_act, joined_with, may_join, timms_chain
 from .intercept import run_intercepted, stock_forward
 
 _OTHERS_LAYERS = {("torch.nn.modules.batchnorm", "SyncBatchNorm"), ("horovod.torch.sync_batch_norm", "SyncBatchNorm")}
@@ -102,11 +102,12 @@ def _intercepting(plain: Any) -> Any:
 
 def _joining(unjoined: Any) -> Any:
     def forward(self: SyncBatchNorm, x: Tensor, *, mask: Tensor | None = None) -> Any:
-        chain = timms_chain(self)
-        activation, taken = joined_now(self, x, chain)
-        if activation is None or taken < len(chain):
-            return unjoined(self, x, mask=mask)
-        return SyncBatchNorm.forward(self, x, mask=mask, _activation=activation)
+        if may_join(self, x):
+            chain = timms_chain(self)
+            activation, taken = joined_with(self, chain)
+            if activation is not None and taken == len(chain):
+                return SyncBatchNorm.forward(self, x, mask=mask, _activation=activation)
+        return unjoined(self, x, mask=mask)
 
     return forward
 
