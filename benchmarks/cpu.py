@@ -5,33 +5,23 @@ from __future__ import annotations
 import argparse
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
 
 from . import runtimes
-from .figures import CONTENDERS, FUSED, RECOMPUTED, Row, Rows, full_table, memory_table, ratio
+from .figures import CONTENDERS, Row, Rows, full_table, ratio
 from .launch import ALLOCATORS, hardware, on_ranks, under_allocator
-from .memory import held_megabytes
-from .rows import WORKS, Work
+from .rows import WORKS
 from .timing import race
-from .work import Training
-
-
-def run_work(work: Work, rounds: int, seconds: float, only: Sequence[str] | None = None) -> Iterator[Row]:
-    """On each rank."""
-    contenders = work.contenders()
-    if only:
-        kept = {next(iter(contenders)), *only}
-        contenders = {contender: run for contender, run in contenders.items() if contender in kept}
-    row = race(work.title, contenders, rounds * work.more_rounds, seconds=seconds)
-    if FUSED in contenders or RECOMPUTED in contenders:
-        row["held_mb"] = {name: held_megabytes(cast(Training, run).loss) for name, run in contenders.items()}
-    yield row
 
 
 def _race(name: str, options: argparse.Namespace) -> Iterator[Row]:
-    return run_work(WORKS[name], options.rounds, options.seconds, options.contenders)
+    """On each rank."""
+    contenders = WORKS[name].contenders()
+    if options.contenders:
+        kept = {next(iter(contenders)), *options.contenders}
+        contenders = {contender: run for contender, run in contenders.items() if contender in kept}
+    yield race(WORKS[name].title, contenders, options.rounds, seconds=options.seconds)
 
 
 def _measure(name: str, options: argparse.Namespace) -> Row:
@@ -69,9 +59,7 @@ def main() -> None:
                 print(f"{name}, {allocator}, {row['rounds']} rounds: {ratios}", flush=True)
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps({"hardware": hardware(), "rows": rows}, indent=1) + "\n")
-    networks = [row for races in rows.values() if "held_mb" in (row := next(iter(races.values())))]
-    tables = [full_table(rows), *([memory_table(networks)] if networks else [])]
-    print("", hardware(), *tables, f"The figures are in {options.output}.", sep="\n\n")
+    print("", hardware(), full_table(rows), f"The figures are in {options.output}.", sep="\n\n")
 
 
 if __name__ == "__main__":

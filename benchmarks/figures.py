@@ -8,8 +8,9 @@ from typing import Any
 Row = dict[str, Any]  # one race: "work", "rounds", and "results" by contender, with the one to compare with first
 Rows = dict[str, dict[str, Row]]  # by the row's name, then by allocator
 
-CONTENDERS = "plain", "syncbn", "memory floor", "syncbn over Gloo", "fairscale", "fuse", "fuse, recompute"
-PLAIN, SYNCBN, FLOOR, OVER_GLOO, FAIRSCALE, FUSED, RECOMPUTED = CONTENDERS
+CONTENDERS = "plain", "syncbn", "memory floor", "syncbn over Gloo", "fairscale"
+PLAIN, SYNCBN, FLOOR, OVER_GLOO, FAIRSCALE = CONTENDERS
+FUSED, RECOMPUTED = "fuse", "recompute"
 ALLOCATOR_TITLES = {"kept": "Pages kept", "default": "Default allocator"}
 
 
@@ -33,20 +34,19 @@ def markdown(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join([head, "|---" * len(titles) + "|", *body])
 
 
-def memory_table(rows: Iterable[Row]) -> str:
-    """For races of whole networks, which also have "held_mb" by contender."""
-    lines = [
-        [
-            "" if index else row["work"],
-            contender,
-            f"{held:.1f}",
-            f"{held / row['held_mb'][PLAIN]:.2f}",
-            f"{ratio(row, contender):.2f}",
-        ]
-        for row in rows
-        for index, (contender, held) in enumerate(row["held_mb"].items())
-    ]
-    return markdown(["Work", "Contender", "Held after forward, MB", "Memory ratio", "Time ratio"], lines)
+def network_table(rows: Iterable[Row]) -> str:
+    """For races of whole networks, which also have "held_mb" and "peak_mb" by contender."""
+    lines = []
+    for row in rows:
+        held, peak = row["held_mb"], row["peak_mb"]
+        cells = [row["work"], "{} of {}".format(*row["joined"]), f"{held[PLAIN]:.0f}, {peak[PLAIN]:.0f}"]
+        for name in (FUSED, RECOMPUTED):
+            cells += [
+                f"{value:.2f}" for value in (held[name] / held[PLAIN], peak[name] / peak[PLAIN], ratio(row, name))
+            ]
+        lines.append(cells)
+    ways = ["`fuse`: held", "peak", "time", "`recompute`: held", "peak", "time"]
+    return markdown(["Network", "Norms joined", "Plain, MB: held, peak", *ways], lines)
 
 
 def full_table(rows: Rows) -> str:

@@ -1,29 +1,87 @@
-"""Other people's networks, plain and fused: `python -m benchmarks.networks`. It needs timm and torchvision."""
+"""Whole networks, plain and fused, on two CPU ranks: `make bench-networks`, which installs their libraries."""
 
 from __future__ import annotations
 
+import argparse
 import functools
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-import timm
-from torchvision.models import mobilenet_v3_small, resnet50
+from torch import nn
 
-from .cpu import run_work
-from .figures import Row, memory_table
-from .launch import hardware, on_ranks, under_allocator
-from .rows import Work, four_ways
+from syncbn_adapters.torch_distributed import convert, describe, fuse
 
-_NETWORKS = {
-    "timm's efficientnet_b0": functools.partial(timm.create_model, "efficientnet_b0"),
-    "torchvision's mobilenet_v3_small": mobilenet_v3_small,
-    "torchvision's resnet50": resnet50,
+from .figures import FUSED, PLAIN, RECOMPUTED, Row, network_table
+from .launch import hardware, on_ranks, under_allocator, variables
+from .memory import held_megabytes, peak_megabytes
+from .timing import race
+from .work import Training, mobilenet_v2
+
+
+def _yolo() -> nn.Module:
+    with tempfile.TemporaryDirectory() as settings, variables(YOLO_OFFLINE="true", YOLO_CONFIG_DIR=settings):
+        from ultralytics.nn.tasks import DetectionModel
+
+        model: nn.Module = DetectionModel("yolo11n.yaml", verbose=False)
+    return model
+
+
+def _of_transformers(name: str) -> nn.Module:
+    import transformers
+
+    config = getattr(transformers, f"{name}Config")(num_labels=1000)
+    model: nn.Module = getattr(transformers, f"{name}ForImageClassification")(config)
+    return model
+
+
+def _resnet50() -> nn.Module:
+    from torchvision.models import resnet50
+
+    model: nn.Module = resnet50()
+    return model
+
+
+NETWORKS: dict[str, tuple[str, Callable[[], nn.Module]]] = {
+    "yolo": ("Ultralytics' YOLO11n", _yolo),
+    "mobilevit": ("transformers' MobileViT", functools.partial(_of_transformers, "MobileViT")),
+    "mobilenet": ("transformers' MobileNetV2", functools.partial(_of_transformers, "MobileNetV2")),
+    "resnet": ("torchvision's ResNet-50", _resnet50),
+    "silu": ("our MobileNetV2 with SiLU", mobilenet_v2),
 }
 
 
-def _measure(title: str) -> Row:
-    work = Work(title, functools.partial(four_ways, _NETWORKS[title]))
-    return on_ranks(functools.partial(run_work, work, rounds=21, seconds=20))[0]
+def _race(name: str, options: argparse.Namespace) -> Iterator[Row]:
+    """On each rank."""
+    title, build = NETWORKS[name]
+    models = {PLAIN: build(), FUSED: fuse(convert(build())), RECOMPUTED: fuse(convert(build()), recompute=True)}
+    steps = {contender: Training(model.train(), channels_last=True) for contender, model in models.items()}
+    peaks = {contender: peak_megabytes(lambda: step.loss().backward()) for contender, step in steps.items()}  # noqa: B023
+    row = race(title, steps, options.rounds, seconds=options.seconds)
+    layers = describe(models[FUSED]).layers
+    row["joined"] = sum(layer.activation is not None for layer in layers), len(layers)
+    yield {**row, "peak_mb": peaks, "held_mb": {name: held_megabytes(step.loss) for name, step in steps.items()}}
+
+
+def _measure(name: str, options: argparse.Namespace) -> Row:
+    return on_ranks(functools.partial(_race, name, options))[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=NETWORKS, default=list(NETWORKS), help="the networks to run")
+    add("--rounds", type=int, default=31, help="the least for each network (%(default)s)")
+    add("--seconds", type=float, default=60, help="add rounds until a network has been timed this long (%(default)s)")
+    add("--output", type=Path, default=Path("build/bench/networks.json"), help="the JSON file to write (%(default)s)")
+    options = parser.parse_args()
+    with under_allocator("kept") as starter:
+        rows = {name: starter.submit(_measure, name, options).result() for name in options.only}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    options.output.write_text(json.dumps({"hardware": hardware(), "rows": rows}, indent=1) + "\n")
+    print(hardware(), network_table(rows.values()), f"The figures are in {options.output}.", sep="\n\n")
 
 
 if __name__ == "__main__":
-    with under_allocator("kept") as starter:
-        print(hardware(), memory_table(starter.map(_measure, _NETWORKS)), sep="\n\n")
+    main()

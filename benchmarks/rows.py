@@ -11,18 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather, convert, fuse
+from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather
 
-from .figures import FAIRSCALE, FLOOR, FUSED, OVER_GLOO, PLAIN, RECOMPUTED, SYNCBN
+from .figures import FAIRSCALE, FLOOR, OVER_GLOO, PLAIN, SYNCBN
 from .launch import variables
 from .work import (
     Activations,
     MakeNorm,
     Run,
     Shape,
-    Training,
     memory_floor,
-    mobilenet_v2,
     resnet50_shapes,
     stack,
     training_step,
@@ -39,7 +37,6 @@ class Work(NamedTuple):
     contenders: Callable[[], Contenders]  # called on each rank; ratios are to the first
     ranks: int = 2
     threads: int = 1
-    more_rounds: int = 1  # a factor, for contenders that differ by less than one run does from the next
 
 
 def _ours(width: int, transport: str = "auto", **options: Any) -> SyncBatchNorm:
@@ -98,17 +95,6 @@ def _whole_step() -> Contenders:
     return {PLAIN: training_step(nn.BatchNorm2d, ddp=True), SYNCBN: training_step(_ours, ddp=True)}
 
 
-def four_ways(build: Callable[[], nn.Module]) -> Contenders:
-    """A whole network, channels-last, as it is and with each step of ours."""
-    models = {
-        PLAIN: build(),
-        SYNCBN: convert(build(), scope="global"),
-        FUSED: fuse(convert(build(), scope="global")),
-        RECOMPUTED: fuse(convert(build(), scope="global"), recompute=True),
-    }
-    return {name: Training(model, channels_last=True) for name, model in models.items()}
-
-
 def _allgathers() -> Contenders:
     payload = torch.randn(1024)
     gathered = payload.repeat(dist.get_world_size())
@@ -130,7 +116,6 @@ WORKS = {
     "fixed-cost": Work("100 layers of (2,64,2,2), the fixed cost", lambda: _layers([(2, 64, 2, 2)] * 100)),
     "masked": Work("10 layers of (2,256,40,40), 80% valid under a mask, against plain with none", _masked),
     "ddp": Work("a whole ResNet-50 step under DDP", _whole_step),
-    "mobilenet": Work("a whole MobileNetV2 step with SiLU", lambda: four_ways(mobilenet_v2), more_rounds=7),
     "nchw-bf16": Work(f"{_RESNET}, NCHW bfloat16", lambda: _resnet(dtype=torch.bfloat16)),
     "flat": Work("50 layers of (128,1024)", lambda: _layers([(128, 1024)] * 50, nn.BatchNorm1d)),
     "fused-nchw": Work(f"{_RESNET} with add and ReLU, NCHW", lambda: _fused(False)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -133,6 +133,14 @@ def memory_floor(data: Activations) -> Run:
     return run
 
 
+def _loss(output: Any) -> Tensor:
+    """Of a tensor, or of all those in a list or mapping, as detectors and transformers return."""
+    if isinstance(output, Tensor):
+        return output.square().mean()
+    parts = output.values() if isinstance(output, Mapping) else output
+    return torch.stack([_loss(part) for part in parts]).sum()
+
+
 class Training:
     """Calling it runs forward, backward and SGD on images of 224 px. Gradients are averaged only if `model` does so."""
 
@@ -142,10 +150,9 @@ class Training:
         self._model = model.to(memory_format=layout) if channels_last else model  # type: ignore[call-overload]
         self._optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
         self._x = torch.randn(images, 3, 224, 224, device=device).contiguous(memory_format=layout)
-        self._labels = torch.randint(1000, (images,), device=device)
 
     def loss(self) -> Tensor:
-        return nn.functional.cross_entropy(self._model(self._x), self._labels)
+        return _loss(self._model(self._x))
 
     def __call__(self) -> None:
         self._optimizer.zero_grad()

@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import ParallelStrategy  # noqa: E402
 from torch import nn  # noqa: E402
 
 from ._torch.layer.module import Model, SyncBatchNorm  # noqa: E402
-from .torch_distributed import convert, revert  # noqa: E402
+from .torch_distributed import convert  # noqa: E402
 
 __all__ = ["SyncBatchNormPlugin"]
 
@@ -70,8 +70,6 @@ class SyncBatchNormPlugin(LayerSync):  # type: ignore[misc]
         self._is_applied = False
         while self._changes:
             self._changes.pop().undo()
-        if not any(isinstance(module, SyncBatchNorm) for module in model.modules()):
-            revert(model)  # a hook may have fused the layers that are now plain again
         return model
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -9,13 +10,14 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
+from syncbn_adapters._torch.fuse.recipes import Recipe
 from tests.rig.oracle import make_batch, randomise
 
 pytestmark = [
     pytest.mark.layer_only,
     pytest.mark.layout("2"),
     pytest.mark.sweep("kernels"),
-    pytest.mark.filterwarnings("ignore:fuse.recompute"),
+    pytest.mark.filterwarnings("ignore:fuse.recompute", "ignore:fuse joined no"),
 ]
 CAN_RECOMPUTE = torch.__version__ >= "2.10"  # before that it steps aside, and the numbers must still be right
 
@@ -166,3 +168,113 @@ def test_nothing_outlives_the_backward_pass(job):
     finally:
         gc.enable()
     model(y).sum()  # it looks back over a graph that has been freed
+
+
+def test_an_output_that_is_padded_goes_unless_the_copy_has_been_written_to(job):
+    def padded(pad, change=lambda p: None, value=0.0):
+        def between(y, weight):
+            change(copy := nn.functional.pad(y, pad, value=value))
+            memory.append(StorageWeakRef(copy.untyped_storage()))
+            return (copy * weight)[..., :5]
+
+        return between
+
+    for between, lets_go in [
+        (padded((0, 0)), True),
+        (padded((2, 1, 0, 0)), True),
+        (padded((-1, 1)), False),
+        (padded((1, 1), value=2.0), False),
+        (padded((1, 1), lambda p: p.data[0, 0, :1].add_(1)), False),
+        (padded((1, 1), lambda p: p.data[0, 0, 1:2].add_(1)), False),
+    ]:
+        memory, expired = [], []
+        compare(job, between, lets_go=None, meanwhile=lambda _: expired.append(memory[-1].expired()))  # noqa: B023
+        assert expired == [False, lets_go and CAN_RECOMPUTE]
+
+
+class Tower(nn.Module):
+    def __init__(self, depth, activation, is_explicit):
+        super().__init__()
+        self.norms = nn.ModuleList(randomise(nn.BatchNorm1d(3), seed) for seed in range(depth))
+        self.weight = nn.Parameter(torch.linspace(0.5, 1.5, 3)[:, None])
+        self.activation, self.is_explicit = activation, is_explicit
+
+    def forward(self, x):
+        self.memory = []
+        for norm in self.norms:
+            hidden = x * self.weight
+            x = norm(hidden, residual=x) if self.is_explicit else self.activation(norm(hidden).add_(x))
+            self.memory.append(StorageWeakRef(x.untyped_storage()))
+        return x * x.amax(2, keepdim=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("activation", [nn.ReLU(inplace=True), nn.SiLU(), None], ids=str)
+def test_residual_blocks_are_each_made_once_and_with_the_same_bits(job, activation, dtype):
+    results, made, depth = [], [], 19
+    for recompute in (False, True):
+        model = job.api.convert(Tower(depth, activation, activation is None).to(job.device, dtype))
+        x, dy = (tensor.detach().to(dtype) for tensor in batch(job))
+        y = job.api.fuse(model, recompute=recompute)(x.requires_grad_())
+        kept = [index for index, memory in enumerate(model.memory) if not memory.expired()]
+        assert kept == ([8, 17, 18] if recompute and CAN_RECOMPUTE else list(range(depth)))
+        with mock.patch.object(Recipe, "_make", autospec=True, side_effect=Recipe._make) as make:
+            results.append(torch.autograd.grad(y, [x, *model.parameters()], dy))
+        made.append(make.call_count)
+    assert all(map(torch.equal, *results))
+    assert (16 <= made[1] <= 16 + made[0]) == CAN_RECOMPUTE  # without `recompute`, only the sums before a SiLU
+
+
+def test_half_precision_outputs_have_the_bits_that_amax_looks_for(job):
+    gradients = []
+    for model in both_ways(job, lambda y, weight: y.amax(2, keepdim=True) * weight + y):
+        x, dy = (tensor.detach().bfloat16() for tensor in batch(job))
+        gradients += torch.autograd.grad(model.bfloat16()(x.requires_grad_()), x, dy)
+    assert torch.equal(*gradients) and gradients[0].isfinite().all()
+
+
+def test_a_write_that_begins_in_a_late_step_gives_the_same_or_an_error(job):
+    def between(y, weight):
+        y.data.add_(shift)
+        return y * weight
+
+    gradients = []
+    for model in both_ways(job, between):
+        x, dy = batch(job)
+        shift = 0.0
+        model(x).backward(dy)
+        shift = 1.0
+        if job.device.type == "cuda" and job.api.describe(model).layers[0].recompute:  # the host did not wait to hear
+            with job.api.unsynced(), pytest.raises(RuntimeError, match="Run the step again"):
+                model(x).backward(dy)
+        gradients += torch.autograd.grad(model(x), model.weight, dy)
+    assert torch.equal(*gradients)
+
+
+def test_a_function_that_is_defined_in_forward_does_not_leak(job):
+    def between(y, weight):
+        enclosed = y.detach() + 1
+        memory.append(StorageWeakRef(enclosed.untyped_storage()))
+
+        class Inner(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, y: y * enclosed)
+            backward = staticmethod(lambda ctx, dy: dy * enclosed)
+
+        return Inner.apply(y) * weight
+
+    memory = []
+    compare(job, between, lets_go=None)
+    gc.collect(), gc.collect()  # a class is a cycle
+    assert [reference.expired() for reference in memory] == [True, True]
+
+
+def test_a_parameter_as_input_may_lose_its_memory_until_its_own_turn(job):
+    """As under FSDP, which gathers it again only when the backward pass reaches its owner."""
+    (x, dy), gradients = batch(job), []
+    for model in both_ways(job):
+        parameter = nn.Parameter(x.detach().clone())
+        y, storage, size = model(parameter[:]), parameter.untyped_storage(), x.untyped_storage().nbytes()
+        storage.resize_(0)
+        gradients += torch.autograd.grad(y, model.weight, dy)
+        storage.resize_(size)
+    assert torch.equal(*gradients)

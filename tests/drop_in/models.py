@@ -5,7 +5,6 @@ import copy
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from tests.rig.oracle import assert_close, make_batch
 
@@ -128,10 +127,10 @@ class Residual(nn.Module):
         return self.act(out)
 
 
-def check_against_one_process(job, plain, *, wrap=None, steps=2, tolerance=1e-11, trailing=(3, 5, 5)):
+def check_against_one_process(job, plain, *, model=None, wrap=None, steps=2, tolerance=1e-11, trailing=(3, 5, 5)):
     """A converted copy of `plain`, run through `wrap` on unequal batches, against `plain` on the joined batch."""
     plain = plain.double()
-    model = job.api.convert(copy.deepcopy(plain).to(job.device), scope="global")
+    model = model or job.api.convert(copy.deepcopy(plain).to(job.device), scope="global")
     run = wrap(model) if wrap else model
     for seed in range(steps):
         inputs = [make_batch(rank, (rank + 2, *trailing), torch.float64, seed=seed).x for rank in job.everyone]
@@ -156,12 +155,14 @@ def check_against_one_process(job, plain, *, wrap=None, steps=2, tolerance=1e-11
     return model
 
 
-def check_changing_hooks(model, plain, name, reentrant=False):
+def check_changing_hooks(model, plain, name, checkpoint, retains=True):
     """Of three checkpointed calls, the second has a hook that only reads. So has the first of two backward passes."""
 
     def gradients(twin, run):
         def reading():
-            return twin.get_submodule(name).register_forward_hook(lambda *_: None)
+            return twin.get_submodule(name).register_forward_hook(
+                lambda _, inputs, output: output.detach().sum().item() and None
+            )
 
         def call(x):
             return run(lambda x: twin(twin(x)).sin(), x)
@@ -172,11 +173,12 @@ def check_changing_hooks(model, plain, name, reentrant=False):
             y = call(y)
         y = call(y)
         with reading():
-            y.backward(dy, retain_graph=True)
-        y.backward(dy)
+            y.backward(dy, retain_graph=retains)
+        if retains:
+            y.backward(dy)
         return [x.grad, *(parameter.grad for parameter in twin.parameters() if parameter.grad is not None)]
 
-    actual = gradients(model, lambda function, x: checkpoint(function, x, use_reentrant=reentrant))
+    actual = gradients(model, checkpoint)
     expected = gradients(plain, lambda function, x: function(x))
     assert len(actual) == len(expected)
     for ours, theirs in zip(actual, expected):

@@ -280,6 +280,6 @@ def test_a_torchscript_child_is_passed_over(loaded, tmp_path):
         child = torch.jit.load(tmp_path / "child.pt")
     model = nn.Sequential(child, nn.BatchNorm1d(3), nn.ReLU())
     expected = model(x)
-    assert [layer.activation for layer in describe(fuse(convert(model))).layers] == ["relu"]
-    assert_close(model(x), expected, 2e-5)
+    assert_close(fuse(convert(model))(x), expected, 2e-5)
+    assert [layer.activation for layer in describe(model).layers] == ["relu"]
     assert type(revert(model)) is nn.Sequential

@@ -48,7 +48,7 @@ def private_names(source):
 
 
 def test_only_compat_uses_them():
-    assert {"_version", "_modules", "_higher_order_ops", "_world", "_compiled_call_impl"} <= private_names(
+    assert {"_version", "_forward_hooks", "_higher_order_ops", "_world", "_compiled_call_impl"} <= private_names(
         COMPAT.read_text()
     )
     files = [path for path in PACKAGE.rglob("*.py") if path != COMPAT and not {"_jax", "_mxnet"} & set(path.parts)]

@@ -1,4 +1,4 @@
-"""A user's own class. format_1_classes.pt names it, so it must stay here."""
+"""A user's own classes. The stored models name them, so they must stay here."""
 
 from torch import nn
 
@@ -15,3 +15,18 @@ class NormAndActivation(nn.Module):
 
     def forward(self, x):
         return self.activation(self.norm(x))
+
+
+class Shortcut(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.inner, self.outer = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.BatchNorm2d(3)
+        self.relu = nn.ReLU()
+
+    def forward(self, x):
+        hidden = self.relu(self.inner(x))
+        return self.relu(self.outer(self.conv(hidden)) + x)
+
+
+def blocks():
+    return nn.Sequential(NormAndActivation(3), Shortcut(), nn.Sequential(nn.BatchNorm2d(3), nn.GELU()))

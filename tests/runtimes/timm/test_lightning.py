@@ -118,7 +118,7 @@ def test_what_the_user_converted_and_fused_stays_so(job, own, plugins):
     assert_same_state(model, reference(2))
     assert [(layer.activation, layer.recompute) for layer in during] == [("silu", True), (None, False)]
     assert (classes(model), repr(model)) == before
-    assert job.api.describe(model).layers[0].activation == "silu"
+    assert job.api.describe(model).layers[0].recompute
 
 
 def test_a_model_that_a_hook_fuses_ends_plain(job):

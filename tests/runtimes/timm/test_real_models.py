@@ -9,6 +9,7 @@ import pytest
 import timm
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchvision.models import mobilenet_v3_small, resnet18
 from torchvision.models.feature_extraction import create_feature_extractor
 
@@ -18,7 +19,6 @@ from tests.drop_in.models import check_against_one_process, check_changing_hooks
 from tests.rig.oracle import assert_close, assert_unchanged, make_batch, randomise, snapshot, unequal_batches
 
 MODELS = {
-    "timm's resnet18": lambda: timm.create_model("resnet18", num_classes=7),
     "efficientnet_b0": lambda: timm.create_model("efficientnet_b0", num_classes=7, drop_rate=0.0, drop_path_rate=0.0),
     "resnet18": lambda: resnet18(num_classes=7),
     "mobilenet_v3_small": lambda: mobilenet_v3_small(num_classes=7, dropout=0.0),
@@ -26,18 +26,13 @@ MODELS = {
 
 
 @pytest.mark.layout("2")
-@pytest.mark.parametrize(
-    "recompute",
-    [None, pytest.param(False, marks=pytest.mark.full_only), True],
-    ids=["converted", "fused", "recomputed"],
-)
+@pytest.mark.parametrize("recompute", [None, True], ids=["converted", "recomputed"])
 @pytest.mark.parametrize(
     ("name", "layers", "joined"),
     [
-        pytest.param("timm's resnet18", 20, 9, marks=pytest.mark.full_only),
         ("efficientnet_b0", 49, 33),
-        ("resnet18", 20, 9),
-        ("mobilenet_v3_small", 34, 23),
+        ("resnet18", 20, 17),
+        pytest.param("mobilenet_v3_small", 34, 23, marks=pytest.mark.full_only),
     ],
 )
 def test_a_model_matches_itself_and_reverts_exactly(job, name, layers, joined, recompute):
@@ -79,18 +74,20 @@ def test_a_fused_model_holds_less(job, name, fused, recomputed):
 
 def test_hooks_may_come_and_go_before_timms_layer_is_recomputed():
     plain = nn.Sequential(timm.layers.BatchNormAct2d(3, act_layer=nn.SiLU, inplace=False), nn.Conv2d(3, 3, 1)).double()
-    check_changing_hooks(fuse(convert(copy.deepcopy(plain))), plain, "0.act")
+    check_changing_hooks(
+        fuse(convert(copy.deepcopy(plain))), plain, "0.act", functools.partial(checkpoint, use_reentrant=False)
+    )
 
 
 @pytest.mark.layout("2")
-def test_timms_layer_is_parted_by_a_hook_or_a_drop_and_survives_freezing(job):
+def test_timms_layer_with_a_hook_or_a_drop_and_survives_freezing(job):
     def build(**options):
         return nn.Sequential(timm.layers.BatchNormAct2d(3, act_layer=nn.SiLU, inplace=False, **options))
 
     hooked = build()
     hooked[0].act.register_forward_hook(lambda module, inputs, output: output + inputs[0])
-    for plain in (hooked, build(drop_layer=nn.Tanh)):
-        assert job.api.describe(check_against_one_process(job, plain, wrap=job.api.fuse)).layers[0].activation is None
+    for plain, taker in ((hooked, "silu"), (build(drop_layer=nn.Tanh), "tanh")):
+        assert job.api.describe(check_against_one_process(job, plain, wrap=job.api.fuse)).layers[0].taken_by == taker
     model, x = job.api.fuse(job.api.convert(build().extend([nn.BatchNorm2d(3), nn.GELU()]))), torch.randn(2, 3, 4, 4)
     expected = model.eval()(x)
     timm.utils.freeze(model)

@@ -86,6 +86,7 @@ def run_on_local_tensors(
     own_running = running and Running._make((*map(local_buffer, buffers), running.momentum))
 
     record.synced &= not sharing.alone
+    record.hidden_by = "it is a DTensor"
     y = norm(record, Inputs(own_x, gain, shift, own_residual, own_mask, activation, own_running, eps, training))
 
     if sharing.split:

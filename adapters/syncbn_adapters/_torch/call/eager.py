@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,13 +12,19 @@ from ..._sync.group import Envelope
 from ..common import compat
 from ..common.checks import refuse_batched_gradient
 from ..common.inputs import Inputs, kept_for
+from ..fuse.fusion import Fusion
+from ..fuse.join import gradient_of_output, new_port
+from ..fuse.saved import let_go_before, offer
+from ..fuse.source import Source, versions_of
+from ..fuse.watched import Output
 from .profiling import profiled
 from .record import CallRecord
-from .saved_outputs import offer_output
 from .second_order import differentiable_backward
 
 
 class SyncBatchNormFunction(torch.autograd.Function):
+    """A fused layer has a `source`, and a second output for the activation that joins it: see `fuse/join.py`."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -25,32 +32,41 @@ class SyncBatchNormFunction(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        call: tuple[CallRecord, Envelope, Inputs],
-    ) -> Tensor:
-        record, envelope, inputs = call
+        call: tuple[CallRecord, Envelope, Inputs, Source | None, bool],
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        record, envelope, inputs, source, has_port = call
         run = profiled(record.step.forward, record.group, record.state.identity, "forward")
         y, ctx.statistics = run(envelope, inputs)
         assert y is not None
         if compat.is_view(y):  # autograd would refuse an in-place activation on it
             y = y.detach()
-        ctx.record, ctx.bias = record, bias  # only its dtype is wanted, so as in torch it may change meanwhile
-        if inputs.activation is None:
+        ctx.record, ctx.source = record, source
+        ctx.bias = bias  # only its dtype is wanted, so as in torch it may change meanwhile
+        if inputs.activation is None and source is None:
             ctx.save_for_backward(x, inputs.mask, weight)
-        else:
-            ctx.shift = bias if bias is None else bias.clone()
-            ctx.save_for_backward(x, inputs.mask, weight, *kept_for(inputs, y))
-        return y
+            return y
+        ctx.shift = bias if bias is None else bias.clone()
+        ctx.save_for_backward(x, inputs.mask, weight, *kept_for(inputs, y))
+        if source is not None:
+            source.node, source.statistics, source.shift = weakref.ref(ctx), ctx.statistics, ctx.shift
+        if not has_port:
+            return y
+        ctx.set_materialize_grads(False)
+        return y, new_port(y)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Any, at_port: Tensor | None = None) -> tuple[Tensor | None, ...]:
         record: CallRecord = ctx.record
+        source, activation = ctx.source, record.activation
+        x, mask, weight, *kept = ctx.saved_tensors if source is None else source.saved_tensors(is_last=True)
+        if source is not None:
+            source.fusion.note_backward()
+            dy, joined = gradient_of_output(source, x, mask, dy, at_port)
+            activation = activation or joined
         if compat.is_legacy_batched(dy) or compat.is_batched(dy):
             refuse_batched_gradient(record.state.identity)
-        if record.activation is None:
-            (x, mask, weight), bias, y, residual = ctx.saved_tensors, ctx.bias, None, None
-        else:
-            (x, mask, weight, y, residual), bias = ctx.saved_tensors, ctx.shift
-        inputs = Inputs(x, weight, bias, residual, mask, record.activation)
+        y, residual = kept or (None, None)
+        inputs = Inputs(x, weight, ctx.bias if activation is None else ctx.shift, residual, mask, activation)
         if not torch.is_grad_enabled():
             return (*record.backward(inputs, ctx.statistics, y, dy, ctx.needs_input_grad), None)
         differentiate = profiled(differentiable_backward, record.group, record.state.identity, "backward")
@@ -61,9 +77,39 @@ _apply = compat.bare_apply(SyncBatchNormFunction)
 
 
 def train_eagerly(record: CallRecord, inputs: Inputs) -> Tensor:
-    x = inputs.x
+    x, fusion = inputs.x, record.state.fusion
     envelope, inputs = record.prepare_forward(inputs, x.requires_grad and torch.is_grad_enabled())
-    y = _apply(x, inputs.weight, inputs.bias, inputs.residual, (record, envelope, inputs))
-    if record.state.recompute:
-        offer_output(record, inputs, y)
+    if fusion is not None:
+        return _train_fused(fusion, record, envelope, inputs)
+    return _apply(x, inputs.weight, inputs.bias, inputs.residual, (record, envelope, inputs, None, False))
+
+
+def _train_fused(fusion: Fusion, record: CallRecord, envelope: Envelope, inputs: Inputs) -> Tensor:
+    x, weight, bias, residual, mask, activation = inputs[:6]
+    source, obstacle = Source(record.state.identity, fusion, record.step), record.hidden_by or _obstacle(record, inputs)
+    outputs: Any = _apply(x, weight, bias, residual, (record, envelope, inputs, source, obstacle is None))
+    y: Tensor = outputs[0] if obstacle is None else outputs
+    if y.requires_grad and compat.can_replace_saved_tensors():
+        source.held = x, mask, versions_of(x, mask)
+        if fusion.recompute:
+            with compat.without_subclass_overrides():
+                let_go_before(source, x, residual)
+                if obstacle is not None:
+                    offer(source, y, residual, activation, in_one_pass=True)
+    if obstacle is None:
+        return Output(source, outputs[1], record.first or record, record.is_repeat).begin(y)
+    fusion.note(None if activation is not None else f"not followed: {obstacle}", activation)
     return y
+
+
+def _obstacle(record: CallRecord, inputs: Inputs) -> str | None:
+    """Why this call's output cannot be joined with what takes it."""
+    if inputs.activation is not None or inputs.residual is not None:
+        return "it has activation= or residual="
+    if record.absent:
+        return "this rank is absent"
+    if type(inputs.x) not in (Tensor, torch.nn.Parameter):
+        return f"it is a {type(inputs.x).__name__}"
+    if record.state.runtime.is_lazy:
+        return "the device's compiler fuses it"
+    return "inference or a dispatch mode" if compat.dispatch_modes() or torch.is_inference_mode_enabled() else None

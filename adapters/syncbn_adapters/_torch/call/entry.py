@@ -23,8 +23,10 @@ def sync_batch_norm(state: LayerState, inputs: Inputs) -> Tensor:
     return _eagerly(state, inputs)
 
 
-def _eagerly(state: LayerState, inputs: Inputs) -> Tensor:
+def _eagerly(state: LayerState, inputs: Inputs, between_graphs: bool = False) -> Tensor:
     record, blocks = begin(state, inputs)
+    if between_graphs:
+        record.hidden_by = "it is under torch.compile"
     return _in_blocks(record, blocks, inputs) if blocks or state.observer else route(record, inputs)
 
 
@@ -35,11 +37,11 @@ def _in_graph(state: LayerState, inputs: Inputs) -> Tensor:
     has_operators = compat.CAN_COMPILE and not state.runtime.is_lazy
     takes_a_step = (inputs.training or inputs.running is None) and not compat.is_exporting()
     if is_dtensor(inputs.x) or (takes_a_step and not has_operators):
-        return _outside_graph(state, inputs)
+        return _outside_graph(state, inputs, True)
     # An unsynced() outside the graph is left to its operator, which knows whether it is being recomputed.
     blocks = [block for block in open_blocks(state, inputs.training) if type(block) is not Unsynced or not block.span]
     record = CallRecord(state, inputs, blocks)
-    record.in_graph = has_operators
+    record.in_graph, record.hidden_by = has_operators, "it is under torch.compile"
     return _in_blocks(record, blocks, inputs)
 
 

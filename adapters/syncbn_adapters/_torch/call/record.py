@@ -34,10 +34,13 @@ class CallRecord:
     is_repeat = False
     first: CallRecord | None = None  # the one that it repeats, if that is known
 
+    hidden_by: str | None = None  # what stands between a fused layer's output and the program
+    was_joined = False  # with an activation, in its latest run
+
     # These are settled by `prepare_forward`, for a call that takes a step.
     number: int | None = None  # among the layer's synchronised calls, and so the same on every rank
     moved = False  # whether its batch has entered the running statistics
-    activation: Activation | None  # the layer's own, or what it was joined with
+    activation: Activation | None  # the layer's own
     eps: float
     step: Step
     width: int

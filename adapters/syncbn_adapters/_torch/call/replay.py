@@ -13,7 +13,7 @@ from typing import Any
 from syncbn_core import SyncError
 
 from ..common import compat
-from .checkpoints import Place, Span, find_place, prove_that_torchs_are_found
+from .checkpoints import Place, Span, prove_that_torchs_are_found
 from .modes import Block, Masking, Unsynced, open_blocks
 from .state import LayerState
 
@@ -29,16 +29,12 @@ class _Recording:
         self._backward: int | None = None
         self._repeated = 0
 
-    def next_to_repeat(self, backward: int) -> Any:
+    def take(self, backward: int) -> Any:
         """None once they run out: an adjoint solver, say, calls its layers more often backward than forward."""
         if backward != self._backward:  # a retained graph is recomputed in each backward pass
             self._backward, self._repeated = backward, 0
-        return self.records[self._repeated] if self._repeated < len(self.records) else None
-
-    def take(self, backward: int) -> Any:
-        record = self.next_to_repeat(backward)
         self._repeated += 1
-        return record
+        return self.records[self._repeated - 1] if self._repeated <= len(self.records) else None
 
 
 def _recordings(checkpoint: object) -> dict[tuple[LayerState, bool], _Recording]:
@@ -62,16 +58,6 @@ def recall(state: LayerState, training: bool, place: Place) -> tuple[Any, list[B
             prove_that_torchs_are_found()
         return None, [*_deduce(state, training, {type(block) for block in again}), *again]
     return recording.take(place.backward), [*recording.around, *again]
-
-
-def must_save_as(state: LayerState) -> Any:
-    """The record of the call whose saved tensors a non-reentrant checkpoint expects from the layer's next, or None."""
-    place = None if compat.is_compiling() else find_place()
-    if place is None or not compat.is_checkpoint_frame(place.repeating):
-        return None
-    recording = _recordings(place.repeating).get((state, True))
-    record = None if recording is None else recording.next_to_repeat(place.backward)
-    return None if record is None or record.number is None else record
 
 
 # ---- Wrappers that hide their calls

@@ -69,6 +69,8 @@ def _train_with_care(record: CallRecord, inputs: Inputs) -> Tensor:
     if (type(inputs.x) is not Tensor or inputs.residual is not None) and has_torch_function(operands):
         # A subclass such as MONAI's then gives the result its class and metadata, as it does for F.batch_norm.
         def batch_norm(x: Tensor, residual: Tensor | None) -> Tensor:
+            if type(x) is not Tensor:
+                record.hidden_by = f"it is a {type(x).__name__}"
             x, residual = _undressed(x), residual if residual is None else _undressed(residual)
             return _train_with_care(record, replaced(inputs, x=x, residual=residual))
 

@@ -26,6 +26,7 @@ from ..common.advice import ADVICE
 from ..common.checks import check_inputs
 from ..common.inputs import Inputs, Running
 from ..common.layout import kind_of
+from ..fuse.fusion import Fusion
 from ..step.base import Step
 from ..step.choose import check_available, choose_step
 from .checkpoints import Span
@@ -58,15 +59,13 @@ class LayerState:
     path: str | None = None  # the qualified name from `convert`
     origin: str = ""  # the line that built the layer
     activation: Activation | None = None  # the layer's own
-    fused: bool = False  # whether `fuse` lets it take in one that follows it
-    recompute: bool = False
+    fusion: Fusion | None = None
 
     def __post_init__(self) -> None:
         settings = read_settings()
         check_available(settings.kernels)
         self.request = Request(self.scope, self.given, settings, ADVICE)
         self.identity = Identity(self.name or self.path, self.origin)
-        self.output_was_compared = False  # with the one that was made again
         self.solo = solo_group(settings)
         self.history = History()
         self.observer: Callable[[Tensor, Tensor | None, Running], None] | None = None  # while `recalibrate` runs
@@ -126,8 +125,8 @@ class LayerState:
             "path": self.path,
             "origin": self.origin,
             "activation": self.activation and tuple(self.activation),
-            "fused": self.fused,
-            "recompute": self.recompute,
+            "fused": self.fusion is not None,
+            "recompute": self.fusion is not None and self.fusion.recompute,
             "seen": list(self.seen),
         }
 
@@ -140,6 +139,8 @@ class LayerState:
         group_name = fields.pop("group_name", None)  # not in format 1
         activation = ("relu",) if fields.pop("relu", False) else fields.pop("activation", None)  # the first up to 2
         given = None if ranks is None else UsersGroup(ranks, group_name)
+        fused, recompute = fields.pop("fused", False), fields.pop("recompute", False)  # from format 3 on
+        fields["fusion"] = Fusion(recompute) if fused or recompute else None
         state = cls(runtime, given=given, activation=Activation(*activation) if activation else None, **fields)
         state.seen.update(seen)
         return state

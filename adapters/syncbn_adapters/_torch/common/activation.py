@@ -16,7 +16,7 @@ _MODULES: dict[type, str] = {
     nn.Hardswish: "hardswish",
     nn.GELU: "gelu",
 }
-_DEFAULT_SLOPE = 0.01
+DEFAULT_SLOPE = 0.01
 
 
 class Activation(NamedTuple):
@@ -37,21 +37,25 @@ class Activation(NamedTuple):
         return self.name == "relu"
 
 
-def activate(z: Tensor, name: str, slope: float) -> Tensor:
-    """It takes plain values, so that TorchScript can compile it. An empty name leaves `z` as it is."""
+def activate(z: Tensor, name: str, slope: float, inplace: bool = False) -> Tensor:
+    """It takes plain values, so that TorchScript can compile it. An empty name leaves `z` as it is.
+
+    It calls the operators themselves, since a program may have patched `torch.nn.functional`. GELU is never in place.
+    """
+    y: Tensor = z
     if name == "relu":
-        return z.relu()
-    if name == "relu6":
-        return functional.relu6(z)
-    if name == "leaky_relu":
-        return functional.leaky_relu(z, slope)
-    if name == "silu":
-        return functional.silu(z)
-    if name == "hardswish":
-        return functional.hardswish(z)
-    if name == "gelu":
-        return functional.gelu(z)
-    return functional.gelu(z, approximate="tanh") if name == "gelu_tanh" else z
+        y = torch.ops.aten.relu_(z) if inplace else torch.ops.aten.relu(z)
+    elif name == "relu6":
+        y = torch.ops.aten.relu6_(z) if inplace else torch.ops.aten.relu6(z)
+    elif name == "leaky_relu":
+        y = torch.ops.aten.leaky_relu_(z, slope) if inplace else torch.ops.aten.leaky_relu(z, slope)
+    elif name == "silu":
+        y = torch.ops.aten.silu_(z) if inplace else torch.ops.aten.silu(z)
+    elif name == "hardswish":
+        y = torch.ops.aten.hardswish_(z) if inplace else torch.ops.aten.hardswish(z)
+    elif name != "":
+        y = torch.ops.aten.gelu(z, approximate="none" if name == "gelu" else "tanh")
+    return y
 
 
 def pull_back(dy: Tensor, z: Tensor, name: str, slope: float) -> Tensor:
@@ -73,7 +77,7 @@ def pull_back(dy: Tensor, z: Tensor, name: str, slope: float) -> Tensor:
     return dz
 
 
-def recognise(function: object) -> Activation | None:
+def _recognise(function: object) -> Activation | None:
     """What this module or function of torch computes; None for anything else, a subclass included."""
     if not isinstance(function, nn.Module):
         name = "relu" if function is torch.relu else None
@@ -93,7 +97,7 @@ def check_activation(given: object) -> Activation | None:
     """From the argument `activation=`."""
     if given is None:
         return None
-    activation = _named(given) if isinstance(given, str) and given in _MODULES.values() else recognise(given)
+    activation = _named(given) if isinstance(given, str) and given in _MODULES.values() else _recognise(given)
     if activation is None:
         raise ValueError(
             f"unknown activation {given!r}; pass None, one of {', '.join(map(repr, _MODULES.values()))}, or an "
@@ -103,4 +107,4 @@ def check_activation(given: object) -> Activation | None:
 
 
 def _named(name: str) -> Activation:
-    return Activation(name, _DEFAULT_SLOPE if name == "leaky_relu" else 0.0)
+    return Activation(name, DEFAULT_SLOPE if name == "leaky_relu" else 0.0)

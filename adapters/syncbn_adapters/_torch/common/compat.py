@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
+from torch.autograd.function import BackwardCFunction
 
 if TYPE_CHECKING:
     AnyBatchNorm = nn.modules.batchnorm._BatchNorm
@@ -52,7 +53,7 @@ is_view: Callable[[Tensor], bool] = _private("Tensor._is_view")
 is_batched: Callable[[Tensor], bool] = _private("_C._functorch.is_batchedtensor")
 is_legacy_batched: Callable[[Tensor], bool] = _private("_C._functorch.is_legacy_batchedtensor", is_batched)  # not 2.1
 without_subclass_overrides: Callable[[], Any] = _private("_C.DisableTorchFunctionSubclass")
-_is_alias: Callable[[Tensor, Tensor], bool] = _private("_C._is_alias_of")
+share_storage: Callable[[Tensor, Tensor], bool] = _private("_C._is_alias_of")
 
 
 def version(tensor: Tensor) -> int:
@@ -69,7 +70,32 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def shares_memory(tensor: Tensor, whole: Tensor) -> bool:
-    return tensor._base is whole if is_compiling() else _is_alias(tensor, whole)  # Dynamo follows views only
+    return tensor._base is whole if is_compiling() else share_storage(tensor, whole)  # Dynamo follows views only
+
+
+_is_shared_lazily: Callable[[Tensor], bool] | None = getattr(torch._C, "_is_cow_tensor", None)  # from 2.3 on
+
+
+def watch_for_writes(tensor: Tensor) -> bool:
+    """Even those that leave its version as it is, as through `.data` or from C++. Returns whether that can be done.
+
+    Its memory is marked as copy-on-write. With no other owner nothing is copied, but the mark goes when anyone asks for
+    a pointer to write through.
+    """
+    if _is_shared_lazily is None or not (tensor.is_cpu or tensor.is_cuda):
+        return False
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:  # somebody's own allocator
+        return False
+    return True
+
+
+def end_watch_for_writes(tensor: Tensor) -> bool:
+    """Whether there may have been one."""
+    is_written = not (_is_shared_lazily and _is_shared_lazily(tensor))
+    tensor.data_ptr()  # takes the mark away, since not every operator can cope with it
+    return is_written
 
 
 # ---- Modules
@@ -120,30 +146,8 @@ def check_input_dim(layer: AnyBatchNorm, x: Tensor) -> None:
     layer._check_input_dim(x)
 
 
-def children_by_name(module: nn.Module) -> dict[str, Any]:
-    """Unlike `named_children`, with each name of a child that has several."""
-    return module._modules
-
-
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
-
-
-def is_called_as_it_is(module: nn.Module) -> bool:
-    """Whether calling it runs its class's `forward` and nothing else."""
-    all_modules = nn.modules.module
-    return not (
-        has_forward_hooks(module)
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or all_modules._global_forward_pre_hooks
-        or all_modules._global_forward_hooks
-        or all_modules._global_backward_pre_hooks
-        or all_modules._global_backward_hooks
-        or module._compiled_call_impl is not None
-        or "forward" in module.__dict__
-        or type(module).__call__ is not nn.Module.__call__
-    )
 
 
 # ---- Tracers and the compiler
@@ -217,10 +221,24 @@ _running_node: Callable[[], Any] = _private("_C._current_autograd_node")
 SHOWS_SAVED_TENSORS = hasattr(_private("_C._autograd.SavedTensor"), "data")  # from 2.10 on
 
 
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def padding_by(node: Any) -> tuple[int, ...] | None:
+    """The argument of `F.pad`, if this is its node."""
+    return node._saved_pad if type(node).__name__ == "ConstantPadNdBackward0" else None
+
+
+def node_class(function: Any) -> Any:
+    """Of the nodes that an autograd Function makes."""
+    return function._backward_cls
+
+
 def running_node_number() -> int | None:
     """That of the node which the backward pass has reached. A leaf's has none, and final callbacks have no node."""
     node = _running_node()
-    return None if node is None or hasattr(node, "variable") else int(node._sequence_nr())
+    return None if node is None or hasattr(node, "variable") else node_number(node)
 
 
 def is_checkpoint_frame(value: object) -> bool:
@@ -241,8 +259,10 @@ def can_replace_saved_tensors() -> bool:
 
 def saved_as_they_are(node: Any) -> list[tuple[Any, Tensor]]:
     """Each tensor that an autograd node has saved without hooks, after the slot that holds it. No hook is run."""
+    # A Function's own class would stay in the cache, and with it whatever its methods enclose.
+    kind: Any = BackwardCFunction if isinstance(node, BackwardCFunction) else type(node)
     try:
-        held = [getattr(node, name) for name in _slot_names(node.__class__)]
+        held = [getattr(node, name) for name in _slot_names(kind)]
     except RuntimeError:  # its backward pass has freed them
         return []
     slots = [slot for some in held for slot in (some if isinstance(some, tuple) else (some,)) if slot is not None]

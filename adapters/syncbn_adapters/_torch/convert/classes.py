@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ..common.compat import METHOD_OF_TORCHS_SYNC_LAYER, AnyBatchNorm
 from ..layer.module import SyncBatchNorm, restore_state, with_state_saved
-from .chains import is_timms_norm_act, joined_with, may_join, timms_chain
 from .intercept import run_intercepted, stock_forward
 
 _OTHERS_LAYERS = {("torch.nn.modules.batchnorm", "SyncBatchNorm"), ("horovod.torch.sync_batch_norm", "SyncBatchNorm")}
@@ -52,8 +51,6 @@ def _converted_class(adapter: Any, plain: Any, forward: object) -> type[SyncBatc
     if has_own_forward(plain):
         base = type(adapter.__name__, (adapter,), {"forward": stock_forward})
         members["forward"] = _intercepting(plain)
-        if is_timms_norm_act(plain):
-            members["forward"] = _joining(members["forward"])
     if stock is nn.SyncBatchNorm:
         members[METHOD_OF_TORCHS_SYNC_LAYER] = getattr(plain, METHOD_OF_TORCHS_SYNC_LAYER)
     if getattr(plain, "cls_to_become", None) is not None:  # a lazy layer
@@ -96,18 +93,6 @@ def _intercepting(plain: Any) -> Any:
 
     def forward(self: SyncBatchNorm, *args: Any, mask: Tensor | None = None, **kwargs: Any) -> Any:
         return run_intercepted(self, plain.forward, args, kwargs, mask)
-
-    return forward
-
-
-def _joining(unjoined: Any) -> Any:
-    def forward(self: SyncBatchNorm, x: Tensor, *, mask: Tensor | None = None) -> Any:
-        if may_join(self, x):
-            chain = timms_chain(self)
-            activation, taken = joined_with(self, chain)
-            if activation is not None and taken == len(chain):
-                return SyncBatchNorm.forward(self, x, mask=mask, _activation=activation)
-        return unjoined(self, x, mask=mask)
 
     return forward
 

@@ -13,7 +13,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..call.entry import sync_batch_norm
-from ..common.compat import check_input_dim, shares_memory
+from ..common.calls import as_called
+from ..common.compat import check_input_dim, is_compiling, shares_memory
 from ..common.inputs import Inputs, Running
 from ..layer.fx import record_call
 from ..layer.module import SyncBatchNorm
@@ -36,7 +37,7 @@ class _Interception(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not functional.batch_norm and func is not torch.batch_norm:
-            return func(*args, **kwargs)
+            return (func if is_compiling() else as_called(func))(*args, **kwargs)
         given = {**dict(zip(_PARAMETERS[func], args)), **kwargs}
         layer, x, mean = self.layer, given["input"], given["running_mean"]
         if not _takes_own_statistics(layer, x, mean):

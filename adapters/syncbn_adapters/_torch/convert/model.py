@@ -21,7 +21,6 @@ from ..common.activation import Activation
 from ..common.compat import AnyBatchNorm, AnyInstanceNorm
 from ..layer.module import Model, SyncBatchNorm
 from .classes import adapter_class, converted_class, has_own_forward, others_layer, plain_class
-from .holders import unfused_class
 
 _STOCK_BY_INPUT_RANK = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 _FROZEN = re.compile("(?<!un)(?<!non)(?<!not)frozen", re.IGNORECASE)
@@ -200,9 +199,6 @@ def revert(model: Model) -> Model:
         if cls is plain.BatchNorm:
             vars(layer).update(zip(("_activation", "_slope"), state.activation or ("", 0.0)))
         layer.__class__ = cls  # type: ignore[assignment]
-    for module in model.modules():
-        if type(module) is not unfused_class(module):
-            module.__class__ = unfused_class(module)
     return model
 
 

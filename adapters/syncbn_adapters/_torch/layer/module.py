@@ -17,7 +17,7 @@ from syncbn_core.scope import Scope
 from ..call.entry import sync_batch_norm
 from ..call.state import LayerState, calling_line, describe_group, saved_group
 from ..common import compat
-from ..common.activation import Activation, check_activation
+from ..common.activation import check_activation
 from ..common.checks import check_momentum
 from ..common.inputs import Inputs, Running
 from .fx import record_call
@@ -76,14 +76,7 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
             self._runtime, scope=scope, given=given, name=name, origin=calling_line(), activation=own
         )
 
-    def forward(
-        self,
-        input: Tensor,
-        *,
-        mask: Tensor | None = None,
-        residual: Tensor | None = None,
-        _activation: Activation | None = None,  # the one after it, where `fuse` has joined them
-    ) -> Tensor:
+    def forward(self, input: Tensor, *, mask: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
         """`mask` has the input's shape without the channel axis, and is True where a value counts."""
         if isinstance(input, Proxy):
             return cast(Tensor, record_call(self, (input,), {"mask": mask, "residual": residual}))
@@ -93,8 +86,7 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
         running = None
         if (self.track_running_stats or not training) and mean is not None and var is not None:
             running = Running(mean, var, counter, self.momentum)
-        activation = state.activation if _activation is None else _activation
-        inputs = Inputs(input, weight, bias, residual, mask, activation, running, self.eps, training)
+        inputs = Inputs(input, weight, bias, residual, mask, state.activation, running, self.eps, training)
         return sync_batch_norm(state, inputs)
 
     def train(self, mode: bool = True) -> Self:

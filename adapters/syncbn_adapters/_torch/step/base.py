@@ -6,10 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._sync.group import Envelope
+from ..common.activation import Activation, activate
 from ..common.inputs import Gradients, Inputs, replaced
+from ..common.layout import working_dtype
 
 Kept = Any  # the rows of `Statistics`, as a tensor or in a cheaper form that the step's `as_rows` knows
 
@@ -49,9 +52,15 @@ class Step(ABC):
         rows: Tensor = statistics
         return rows
 
-    def checksum(self, y: Tensor) -> int | None:
-        """Of an output of this step, where that is as cheap as reading it."""
-        return None
+    def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
+        """`z` is an output of this step."""
+        return activate(z, *activation, in_place)
+
+    def checksum(self, y: Tensor) -> int | Tensor:
+        """Of a tensor like its output. Sums along the channels and across them, so that values cannot trade places."""
+        y, dtype = y.detach(), working_dtype(y)
+        sums = torch.cat([y.sum(1, dtype=dtype).flatten(), y.sum((0, *range(2, y.dim())), dtype=dtype)])
+        return sums.view(torch.int32)  # as bits, in which NaN equals itself
 
     def activations_input(self, inputs: Inputs, statistics: Kept, y: Tensor | None) -> Tensor:
         """Just as forward had it, or the output that stands in for it."""

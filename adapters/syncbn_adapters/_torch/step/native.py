@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, final
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..._native import extension
 from ..._sync.group import Envelope
-from ..common.inputs import STATISTICS_ROWS, Gradients, Inputs
+from ..common.activation import Activation
+from ..common.inputs import STATISTICS_ROWS, Gradients, Inputs, Statistics
 from ..common.layout import Dense, dtype_code, holds_its_values
 from .base import Kept, Step
 
@@ -85,6 +86,18 @@ class NativeStep(Step):
 
     def as_rows(self, statistics: Kept) -> Tensor:
         return torch.frombuffer(statistics, dtype=torch.float64).view(STATISTICS_ROWS, -1)
+
+    def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
+        if not activation.is_curved:  # torch's are as fast, and give the same bits
+            return super().activate(z, activation, in_place)
+        y = z if in_place else torch.empty_like(z)
+        extension.normalize(self._layout, _threads(), z, None, self._unit_statistics, (y, None, None, activation))
+        return y
+
+    @cached_property
+    def _unit_statistics(self) -> bytearray:
+        rows = Statistics(counts=0, mean=0, invstd=1, scale=1, mean_remainder=0)  # type: ignore[arg-type]
+        return bytearray(np.repeat(np.array(rows, np.float64), self._dense.sizes[1]))
 
     def checksum(self, y: Tensor) -> int:
         return extension.checksum(self._layout, _threads(), y)

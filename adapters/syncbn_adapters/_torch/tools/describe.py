@@ -12,11 +12,10 @@ from syncbn_core.scope import Ranks, resolve_scope
 
 from ..._sync.group import Group
 from ..call.state import LayerState
-from ..common.activation import Activation
 from ..common.compat import AnyBatchNorm
 from ..convert.classes import others_layer
-from ..convert.fuse import fused_activations
 from ..convert.model import check_model, find_obstacle, is_frozen
+from ..fuse.fusion import Fusion
 from ..layer.module import SyncBatchNorm
 from .table import as_table
 
@@ -31,6 +30,7 @@ class LayerDescription(NamedTuple):
     kernels: str | None = None
     activation: str | None = None  # its own, or the one that `fuse` has joined it with
     recompute: bool = False
+    taken_by: str | None = None  # what took a fused layer's output in its latest step, such as "add, relu" or "conv2d"
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,10 +38,11 @@ class Description:
     layers: tuple[LayerDescription, ...]
 
     def __repr__(self) -> str:
-        rows = [["layer", "ranks", "transport", "kernels", "activation", "recompute", "synchronised"]]
+        rows = [["layer", "ranks", "transport", "kernels", "activation", "taken by", "recompute", "synchronised"]]
         for layer in self.layers:
             ranks = list_ranks(layer.ranks).partition(" ")[2] if layer.ranks else None
-            cells = (ranks, layer.transport, layer.kernels, layer.activation, "yes" if layer.recompute else None)
+            fusing = layer.activation, layer.taken_by, "yes" if layer.recompute else None
+            cells = ranks, layer.transport, layer.kernels, *fusing
             verdict = "yes" if layer.synchronised else f"no: {layer.reason}"
             rows.append([layer.name or "(the model)", *(cell or "-" for cell in cells), verdict])
         return as_table(rows)
@@ -53,11 +54,10 @@ def describe(model: nn.Module) -> Description:
     It sends nothing, so one rank may call it alone. The result prints as a table, and has the rows in `.layers`.
     """
     check_model(model, "describe")
-    fused = fused_activations(model)
     layers = []
     for name, module in model.named_modules():
         if isinstance(module, SyncBatchNorm):
-            layers.append(_describe_ours(name, module, module._syncbn.activation or fused.get(module)))
+            layers.append(_describe_ours(name, module))
         elif (reason := _why_not_ours(module)) is not None:
             layers.append(LayerDescription(name, False, reason))
     return Description(tuple(layers))
@@ -76,7 +76,7 @@ def _why_not_ours(module: nn.Module) -> str | None:
     return find_obstacle(SyncBatchNorm, module) or remedy
 
 
-def _describe_ours(name: str, layer: SyncBatchNorm, activation: Activation | None) -> LayerDescription:
+def _describe_ours(name: str, layer: SyncBatchNorm) -> LayerDescription:
     state = layer._syncbn
     world = state.runtime.world()
     group: Group | None = None if world is None else world.directory.by_request.get(state.request)
@@ -86,7 +86,8 @@ def _describe_ours(name: str, layer: SyncBatchNorm, activation: Activation | Non
     if group is not None and group.transport is not None:
         on_host = all(plan.device.type == "cpu" for plan in plans)
         transport = group.transport.name if on_host else group.transport.name_on_device(state.runtime.name)
-    reason = _why_alone(layer, ranks)
+    reason, fusion = _why_alone(layer, ranks), state.fusion or Fusion(recompute=False)
+    activation = state.activation or fusion.activation
     return LayerDescription(
         name,
         reason is None,
@@ -95,7 +96,8 @@ def _describe_ours(name: str, layer: SyncBatchNorm, activation: Activation | Non
         transport,
         ", ".join(dict.fromkeys(plan.step.kernel_set for plan in plans)) or None,
         activation and str(activation),
-        state.recompute,
+        fusion.recompute,
+        fusion.taken_by,
     )
 
 

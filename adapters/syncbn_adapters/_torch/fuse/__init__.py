@@ -1,0 +1,1 @@
+"""What `fuse` does in a step: it follows a layer's output, and joins the layer with what takes it."""

@@ -1,0 +1,41 @@
+"""What `fuse` has asked of a layer, and what has come of it."""
+
+from __future__ import annotations
+
+import warnings
+
+from ..common.activation import Activation
+
+
+class Tally:
+    """Shared by the layers of one call of `fuse`."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.is_settled = False  # one of them has joined, or it has been said that none did
+
+
+class Fusion:
+    def __init__(self, recompute: bool, tally: Tally | None = None) -> None:
+        self.recompute, self._tally = recompute, tally
+        # Of its latest call.
+        self.activation: Activation | None = None
+        self.taken_by: str | None = None
+        # These two tell whether a device may be asked late about a write to its output.
+        self.has_stepped = False
+        self.was_written_to = False
+
+    def note(self, taken_by: str | None, activation: Activation | None = None) -> None:
+        self.taken_by, self.activation = taken_by, activation
+        if activation is not None and self._tally is not None:
+            self._tally.is_settled = True
+
+    def note_backward(self) -> None:
+        self.has_stepped, tally = True, self._tally
+        if tally is not None and not tally.is_settled:
+            tally.is_settled = True
+            warnings.warn(
+                f"fuse joined no layer of this {tally.model} with an activation; print describe(model) to see what "
+                "took their outputs instead",
+                stacklevel=2,
+            )

@@ -1,0 +1,59 @@
+"""One call of a fused layer, as those who come after it see it."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+
+from syncbn_core.message import Identity
+
+from ..common import compat
+from ..common.activation import Activation
+from ..common.inputs import Inputs
+from ..step.base import Kept, Step
+from .fusion import Fusion
+
+
+class Source:
+    """The layer's autograd node holds it, and so it outlives the backward pass, which takes the tensors from it."""
+
+    node: weakref.ref[Any]
+    statistics: Kept
+    shift: Tensor | None  # the bias as it was
+
+    # The input, the mask and their versions, if autograd keeps them as they are. Recipes begin with them.
+    held: tuple[Tensor, Tensor | None, list[int]] | None = None
+    recipes: tuple[object, ...] = ()
+    has_looked_back = False  # over all that its node leads to
+
+    joined: Activation | None = None
+    has_swapped = False  # whether the node's two outputs have traded roles
+    output: weakref.ref[Tensor] | None = None  # if it is still to be had after the activation
+    is_seen = False  # whether anyone may have asked for its gradient since
+
+    _unpacked: tuple[int, tuple[Any, ...]] | None = None
+
+    def __init__(self, layer: Identity, fusion: Fusion, step: Step) -> None:
+        self.layer, self.fusion, self.step = layer, fusion, step
+
+    def saved_tensors(self, is_last: bool) -> tuple[Any, ...]:
+        """The node's. A checkpoint gives them out only once in each backward pass."""
+        node: Any = self.node()
+        unpacked = self._unpacked
+        is_current = unpacked is not None and unpacked[0] == compat.current_backward()
+        saved: tuple[Any, ...] = unpacked[1] if unpacked and is_current else node.saved_tensors
+        if is_last:
+            self._unpacked, self.held, self.recipes = None, None, ()
+        else:
+            self._unpacked = compat.current_backward(), saved
+        return saved
+
+    def inputs(self, x: Tensor, mask: Tensor | None) -> Inputs:
+        """From which the step's `normalize` makes the layer's own output."""
+        return Inputs(x.detach(), None, self.shift, None, mask, None)
+
+
+def versions_of(x: Tensor, mask: Tensor | None) -> list[int]:
+    return [compat.version(x)] if mask is None else [compat.version(x), compat.version(mask)]
