@@ -7,7 +7,7 @@ RUNTIMES := horovod horovod-mpi byteps mpi xla mxnet jax timm clang
 GPU_PYTHON ?= python3
 
 .PHONY: demo test lint test-runtimes $(RUNTIMES:%=test-%) test-install test-scale test-cuda-emulated test-gpu
-.PHONY: test-compile test-full bench bench-docs soak sanitize clean
+.PHONY: test-compile test-full bench bench-docs bench-networks soak sanitize clean
 .NOTPARALLEL:
 # Or each of the tests' hundreds of processes would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -52,6 +52,11 @@ bench: $(VENV)/has-all
 bench-docs: $(VENV)/has-all
 	$(BIN)/python -m benchmarks.cpu --output docs/performance.json $(ARGS)
 	$(BIN)/python -m benchmarks.publish
+
+# In the environment of test-timm, which has the other networks' libraries.
+bench-networks:
+	python=$$(tests/runtimes/install timm)/bin/python && $$python -m pip install --quiet ultralytics-opencv-headless==8.4.190 && \
+	  HF_HUB_OFFLINE=1 $$python -m benchmarks.networks $(ARGS)
 
 soak: $(VENV)/has-all
 	$(BIN)/python -m tests.node.soak

@@ -7,12 +7,15 @@ import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 from . import runtimes
-from .figures import CONTENDERS, Row, Rows, full_table, ratio
+from .figures import CONTENDERS, Row, Rows, compiled_table, full_table, ratio
 from .launch import ALLOCATORS, hardware, on_ranks, under_allocator
+from .memory import held_megabytes
 from .rows import WORKS
 from .timing import race
+from .work import Training
 
 
 def _race(name: str, options: argparse.Namespace) -> Iterator[Row]:
@@ -21,7 +24,10 @@ def _race(name: str, options: argparse.Namespace) -> Iterator[Row]:
     if options.contenders:
         kept = {next(iter(contenders)), *options.contenders}
         contenders = {contender: run for contender, run in contenders.items() if contender in kept}
-    yield race(WORKS[name].title, contenders, options.rounds, seconds=options.seconds)
+    row = race(WORKS[name].title, contenders, options.rounds * WORKS[name].more_rounds, seconds=options.seconds)
+    if name == "compiled":
+        row["held_mb"] = {contender: held_megabytes(cast(Training, run).loss) for contender, run in contenders.items()}
+    yield row
 
 
 def _measure(name: str, options: argparse.Namespace) -> Row:
@@ -59,7 +65,8 @@ def main() -> None:
                 print(f"{name}, {allocator}, {row['rounds']} rounds: {ratios}", flush=True)
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps({"hardware": hardware(), "rows": rows}, indent=1) + "\n")
-    print("", hardware(), full_table(rows), f"The figures are in {options.output}.", sep="\n\n")
+    compiled = [compiled_table(next(iter(rows["compiled"].values())))] if "compiled" in rows else []
+    print("", hardware(), full_table(rows), *compiled, f"The figures are in {options.output}.", sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ Rows = dict[str, dict[str, Row]]  # by the row's name, then by allocator
 
 CONTENDERS = "plain", "syncbn", "memory floor", "syncbn over Gloo", "fairscale"
 PLAIN, SYNCBN, FLOOR, OVER_GLOO, FAIRSCALE = CONTENDERS
-FUSED, RECOMPUTED = "fuse", "recompute"
+FUSED, RECOMPUTED, TRACED = "fuse", "recompute", "traced passes"
 ALLOCATOR_TITLES = {"kept": "Pages kept", "default": "Default allocator"}
 
 
@@ -47,6 +47,12 @@ def network_table(rows: Iterable[Row]) -> str:
         lines.append(cells)
     ways = ["`fuse`: held", "peak", "time", "`recompute`: held", "peak", "time"]
     return markdown(["Network", "Norms joined", "Plain, MB: held, peak", *ways], lines)
+
+
+def compiled_table(row: Row) -> str:
+    held = row["held_mb"]
+    lines = [[name, f"{held[name]:.1f}", f"{held[name] / held[PLAIN]:.2f}", f"{ratio(row, name):.2f}"] for name in held]
+    return markdown(["Compiled", "Held after forward, MB", "Memory ratio", "Time ratio"], lines)
 
 
 def full_table(rows: Rows) -> str:

@@ -57,7 +57,7 @@ def _race(name: str, options: argparse.Namespace) -> Iterator[Row]:
     title, build = NETWORKS[name]
     models = {PLAIN: build(), FUSED: fuse(convert(build())), RECOMPUTED: fuse(convert(build()), recompute=True)}
     steps = {contender: Training(model.train(), channels_last=True) for contender, model in models.items()}
-    peaks = {contender: peak_megabytes(lambda: step.loss().backward()) for contender, step in steps.items()}  # noqa: B023
+    peaks = {contender: peak_megabytes(step.forward_and_backward) for contender, step in steps.items()}
     row = race(title, steps, options.rounds, seconds=options.seconds)
     layers = describe(models[FUSED]).layers
     row["joined"] = sum(layer.activation is not None for layer in layers), len(layers)
@@ -76,7 +76,7 @@ def main() -> None:
     add("--seconds", type=float, default=60, help="add rounds until a network has been timed this long (%(default)s)")
     add("--output", type=Path, default=Path("build/bench/networks.json"), help="the JSON file to write (%(default)s)")
     options = parser.parse_args()
-    with under_allocator("kept") as starter:
+    with variables(KINETO_LOG_LEVEL="5"), under_allocator("kept") as starter:  # the profiler's chatter
         rows = {name: starter.submit(_measure, name, options).result() for name in options.only}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps({"hardware": hardware(), "rows": rows}, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""Write the figures of docs/performance.json into the manual: `python -m benchmarks.publish`."""
+"""Write the figures of docs/performance.json and docs/networks.json into the manual: `python -m benchmarks.publish`."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ from .figures import (
     OVER_GLOO,
     SYNCBN,
     Rows,
+    compiled_table,
     full_table,
     markdown,
-    memory_table,
+    network_table,
     ratio,
 )
 
 ROOT = Path(__file__).parents[1]
 RESULTS, CHART = ROOT / "docs/performance.json", ROOT / "docs/performance.png"
+NETWORKS = ROOT / "docs/networks.json"
 PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
 
 _HEADLINE = ("nchw", "channels-last", "channels-last-bf16", "small", "fixed-cost", "masked", "ddp")
@@ -53,11 +55,12 @@ def _transports(rows: Rows) -> str:
 
 def with_figures(page: str, results: dict[str, Any]) -> str:
     """The page, with the text between each pair of markers written afresh."""
-    rows = results["rows"]
+    rows, networks = results["rows"], json.loads(NETWORKS.read_text(encoding="utf-8"))
     blocks = {
         "hardware": f"Measured on: {results['hardware']}.",
         "summary": _summary(rows),
-        "fused": memory_table([rows["mobilenet"]["kept"]]),
+        "networks": f"{network_table(networks['rows'].values())}\n\nMeasured on: {networks['hardware']}.",
+        "compiled": compiled_table(rows["compiled"]["kept"]),
         "transports": _transports(rows),
         "all-rows": full_table(rows),
     }

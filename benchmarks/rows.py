@@ -11,16 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather
+from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather, convert, fuse
 
-from .figures import FAIRSCALE, FLOOR, OVER_GLOO, PLAIN, SYNCBN
+from .figures import FAIRSCALE, FLOOR, OVER_GLOO, PLAIN, RECOMPUTED, SYNCBN, TRACED
 from .launch import variables
 from .work import (
     Activations,
     MakeNorm,
     Run,
     Shape,
+    Training,
     memory_floor,
+    mobilenet_v2,
     resnet50_shapes,
     stack,
     training_step,
@@ -37,6 +39,7 @@ class Work(NamedTuple):
     contenders: Callable[[], Contenders]  # called on each rank; ratios are to the first
     ranks: int = 2
     threads: int = 1
+    more_rounds: int = 1  # a factor, for contenders that differ by less than one run does from the next
 
 
 def _ours(width: int, transport: str = "auto", **options: Any) -> SyncBatchNorm:
@@ -95,6 +98,17 @@ def _whole_step() -> Contenders:
     return {PLAIN: training_step(nn.BatchNorm2d, ddp=True), SYNCBN: training_step(_ours, ddp=True)}
 
 
+def _compiled() -> Contenders:
+    def converted(kernels: str) -> nn.Module:
+        with variables(SYNCBN_KERNELS=kernels):
+            return convert(mobilenet_v2(3), scope="global")
+
+    models = {PLAIN: mobilenet_v2(3), SYNCBN: converted("auto"), TRACED: converted("portable")}
+    models[RECOMPUTED] = fuse(converted("auto"), recompute=True)
+    compiled: dict[str, Any] = {name: torch.compile(model, fullgraph=True) for name, model in models.items()}
+    return {name: Training(model, channels_last=True) for name, model in compiled.items()}
+
+
 def _allgathers() -> Contenders:
     payload = torch.randn(1024)
     gathered = payload.repeat(dist.get_world_size())
@@ -116,6 +130,7 @@ WORKS = {
     "fixed-cost": Work("100 layers of (2,64,2,2), the fixed cost", lambda: _layers([(2, 64, 2, 2)] * 100)),
     "masked": Work("10 layers of (2,256,40,40), 80% valid under a mask, against plain with none", _masked),
     "ddp": Work("a whole ResNet-50 step under DDP", _whole_step),
+    "compiled": Work("3 stages of MobileNetV2 with SiLU, all under torch.compile", _compiled, more_rounds=7),
     "nchw-bf16": Work(f"{_RESNET}, NCHW bfloat16", lambda: _resnet(dtype=torch.bfloat16)),
     "flat": Work("50 layers of (128,1024)", lambda: _layers([(128, 1024)] * 50, nn.BatchNorm1d)),
     "fused-nchw": Work(f"{_RESNET} with add and ReLU, NCHW", lambda: _fused(False)),

@@ -75,12 +75,12 @@ class InvertedResidual(nn.Module):
         return x + y if self.has_shortcut else y
 
 
-def mobilenet_v2() -> nn.Module:
-    """With SiLU in place of ReLU6."""
+def mobilenet_v2(depth: int = 7) -> nn.Module:
+    """With SiLU in place of ReLU6, and with this many of its stages."""
     stages = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)
     layers: list[nn.Module] = [_unit(3, 32, 3, 2)]
     inputs = 32
-    for expansion, outputs, blocks, stride in stages:
+    for expansion, outputs, blocks, stride in stages[:depth]:
         for block in range(blocks):
             layers.append(InvertedResidual(inputs, outputs, 1 if block else stride, expansion))
             inputs = outputs
@@ -154,9 +154,12 @@ class Training:
     def loss(self) -> Tensor:
         return _loss(self._model(self._x))
 
-    def __call__(self) -> None:
+    def forward_and_backward(self) -> None:
         self._optimizer.zero_grad()
         self.loss().backward()
+
+    def __call__(self) -> None:
+        self.forward_and_backward()
         self._optimizer.step()
 
 

@@ -6,6 +6,7 @@ import struct
 import pytest
 import torch
 
+from syncbn_adapters._torch.step.cuda_check import kernels_are_right
 from tests.cuda_emulated.emulation import driver
 from tests.cuda_emulated.emulation.device import native
 from tests.rig.oracle import check_step, randomise, unequal_batches
@@ -71,3 +72,30 @@ def test_a_launch_that_is_given_host_memory(job):
     on_host = torch.zeros(1024)
     fault = moving_addresses(lambda _: on_host.data_ptr())
     assert_is_caught(job, SMALL, RuntimeError, f"status {driver.ILLEGAL_ADDRESS}", launch=fault)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "reason"),
+    [
+        (r"slope\);\n    }", "2 * slope);}", "the input gradient .* is off by"),
+        (r"\*a.counter \+= 1", "*a.counter += 2", "the count .* is off by"),
+        (
+            r"merge_moments\(received.rows,",
+            "merge_moments(Rows{received.rows.words, 1, received.rows.width},",
+            "output",
+        ),
+        (r"__syncthreads\(\);", "if (threadIdx.x) __syncthreads();\nelse __syncthreads();", "failed with status"),
+    ],
+    ids=["a factor", "the counter", "no peer", "a launch"],
+)
+def test_the_set_up_finds_a_fault_and_takes_torchs_operations(job, pattern, replacement, reason):
+    layer, state = randomise(job.layer()), torch.get_rng_state()
+    job.cleanups.callback(kernels_are_right.cache_clear)
+    if job.rank == 0:  # the ranks of a group need not choose alike
+        job.cleanups.enter_context(driver.planted(source=rewriting(pattern, replacement)))
+        kernels_are_right.cache_clear()
+        with pytest.warns(UserWarning, match=f"failed their check on device 0: .*{reason}"):
+            assert not kernels_are_right(0)
+    assert torch.equal(torch.get_rng_state(), state)
+    check_step(job, layer, unequal_batches(job))
+    assert job.api.describe(layer).layers[0].kernels == ["portable", "aten"][job.rank]

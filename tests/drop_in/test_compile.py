@@ -1,16 +1,23 @@
 """torch.compile with Inductor: one whole graph, compiled once, equal to eager."""
 
 import contextlib
+import copy
 import functools
+import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from syncbn_core import SyncError
 from tests.contract.test_drop_in import Slimmable
+from tests.contract.test_exactness import AT_LARGE_MEAN, channels_last
 from tests.contract.test_masked import on_device
 from tests.contract.test_uneven import check_absent_rank, under
 from tests.drop_in.models import Block, CallsFunctional, CallsSuper, Residual, check_against_one_process
@@ -26,6 +33,7 @@ from tests.rig.oracle import (
 )
 
 pytestmark = [pytest.mark.layout("2"), pytest.mark.compiles]
+BOTH_PATHS = pytest.mark.parametrize("kernels", ["native", "portable"])  # "aten" compiles as the second does
 
 
 def counting_compiler(backend="inductor"):
@@ -65,8 +73,9 @@ def test_layers_compiled_one_by_one_share_a_graph_and_keep_their_names(job):
         compile_whole(layers[job.rank])(unequal_batches(job)[job.rank].x.to(job.device).requires_grad_())
 
 
-@pytest.mark.sweep("kernels")
-def test_masks_fusion_layouts_and_changing_shapes(job):
+@BOTH_PATHS
+def test_masks_fusion_layouts_and_changing_shapes(job, kernels):
+    job.set(SYNCBN_KERNELS=kernels)
     compile_whole, _ = counting_compiler()
     layer = randomise(job.layer(activation="relu"))
     for seed, sizes in enumerate([(2, 3), (5, 4), (0, 1)]):
@@ -84,13 +93,63 @@ def test_each_activation_with_a_residual(job):
         check_step(job, layer, batches, activation=activation, call=compile_whole(layer))
 
 
-def test_a_fused_model_is_one_graph_with_no_activation_left_in_it(job):
-    compile_whole, counter = counting_compiler()
-    plain = nn.Sequential(Residual(nn.SiLU), nn.BatchNorm2d(3), nn.LeakyReLU(0.2), nn.Conv2d(3, 2, 1))
-    check_against_one_process(job, plain, wrap=lambda model: compile_whole(job.api.fuse(model, recompute=True)))
-    [graph] = counter.graphs
-    assert sum("silu" in str(node.target) for node in graph.graph.nodes) == 1  # the one after the sum
-    assert not any("leaky" in str(node.target) for node in graph.graph.nodes)
+def partitioned(model, graphs):
+    """As for Inductor, but the two graphs are put in `graphs` and run as they are."""
+
+    def record(module, _):
+        graphs.append(module.graph)
+        return make_boxed_func(module.forward)
+
+    torch._dynamo.reset()
+    backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+    return torch.compile(model, fullgraph=True, backend=backend)
+
+
+def large_ones(nodes):
+    return [value for value in tree_leaves([node.meta.get("val") for node in nodes]) if getattr(value, "ndim", 0) == 4]
+
+
+@BOTH_PATHS
+def test_a_graph_keeps_what_it_would_for_torchs_layer_and_with_recompute_only_the_inputs(job, kernels):
+    job.set(SYNCBN_KERNELS=kernels)
+    plain = nn.Sequential(Residual(nn.SiLU), nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.Conv2d(3, 3, 1))
+
+    def kept(model):
+        graphs = []
+        partitioned(model, graphs)(torch.randn(7, 3, 5, 5, dtype=torch.float64, device=job.device))
+        return sum(len(value) == 7 for value in large_ones(graphs[0].output_node().all_input_nodes)) - 1
+
+    assert kept(job.api.convert(copy.deepcopy(plain).double())) <= kept(plain.double())
+    model = check_against_one_process(job, plain, wrap=lambda m: partitioned(job.api.fuse(m, recompute=True), []))
+    assert kept(model) == 1 + 3  # the network's and the norms'
+
+
+def test_with_traced_passes_no_operator_of_ours_meets_an_activation(job):
+    job.set(SYNCBN_KERNELS="portable")
+    graphs, layer = [], widened(job.layer(activation="silu"))
+    batches = unequal_batches(job, masked=True, residual=True)
+    check_step(job, layer, batches, activation=nn.SiLU(), call=partitioned(layer, graphs))
+    ours = [node for graph in graphs for node in graph.nodes if "syncbn" in f"{node.target} {node.args[:1]}"]
+    assert len(ours) >= 2 and not large_ones([near for node in ours for near in (node, *node.all_input_nodes)])
+
+
+@BOTH_PATHS
+def test_a_large_mean_under_inductor(job, kernels):
+    job.set(SYNCBN_KERNELS=kernels)
+    layer, batches = randomise(job.layer(4)), unequal_batches(job, (4, 64, 64), mean=1e4)
+    check_step(job, layer, batches, tolerance=AT_LARGE_MEAN, arrange=channels_last, call=counting_compiler()[0](layer))
+
+
+def test_an_eager_layers_output_may_enter_a_graph(job):
+    def wrap(model):
+        compile_whole, counter = counting_compiler()
+        counters.append(counter)
+        return nn.Sequential(job.api.fuse(model[0], recompute=True), compile_whole(model[1:]))
+
+    counters, plain = [], nn.Sequential(nn.BatchNorm2d(3), nn.SiLU(), nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
+    warnings.filterwarnings("ignore", "fuse joined no layer")
+    check_against_one_process(job, plain, wrap=wrap, steps=3)
+    assert counters[0].frame_count == 1
 
 
 def test_a_layer_whose_output_is_unused_still_sends(job):
@@ -200,8 +259,9 @@ def test_under_ddp(job):
     )
 
 
-@pytest.mark.sweep("kernels")
-def test_an_in_place_activation_may_follow_the_graph(job):
+@BOTH_PATHS
+def test_an_in_place_activation_may_follow_the_graph(job, kernels):
+    job.set(SYNCBN_KERNELS=kernels)
     compile_whole, _ = counting_compiler()
     layer = randomise(job.layer())
     compiled = compile_whole(layer)

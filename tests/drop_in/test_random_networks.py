@@ -20,6 +20,8 @@ def test_eagerly(job):
 @pytest.mark.compiles
 @pytest.mark.layout("2")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_COMPILED_NETWORKS", "1"))))
-def test_under_inductor(job, seed):
+@pytest.mark.parametrize("kernels", ["native", "portable"])
+def test_under_inductor(job, seed, kernels):
+    job.set(SYNCBN_KERNELS=kernels)
     torch._dynamo.reset()
     check_random_network(job, seed, compiled=True)

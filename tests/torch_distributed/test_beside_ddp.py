@@ -6,9 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from syncbn_core import collective
+from tests.drop_in.models import Block, check_against_one_process
 from tests.rig.oracle import unequal_batches
 
 
@@ -45,3 +47,15 @@ def test_the_first_notice_under_join_names_the_remedy(job):
     ):
         for _ in range(job.rank):
             replica(torch.randn(2, 3)).sum().backward()
+
+
+@pytest.mark.layout("2")
+@pytest.mark.parametrize("backends", ["cpu:gloo,cuda:gloo", "cuda:nccl", "cpu:gloo,cuda:nccl"])
+def test_the_whole_job_shares_ddps_group_on_nccl_alone(job, backends):
+    """Gloo stands in for NCCL, under its name."""
+    job.set(SYNCBN_TRANSPORT="runtime")
+    job.forget_groups()
+    world = job.api.SyncBatchNorm._runtime.world()
+    with mock.patch.object(world, "_everyone", None), mock.patch.object(dist, "get_backend_config", lambda: backends):
+        check_against_one_process(job, Block(), wrap=nn.parallel.DistributedDataParallel)
+        assert (world._everyone.group() is dist.group.WORLD) == ("nccl" in backends)

@@ -32,6 +32,10 @@ _PREFIX_BYTES = 16  # of an opening row: 1 for the sender, then the length of it
 _REMEMBERED = 256  # lengths; about two steps, after which one long message has stopped costing
 _MOST_RANKS_ON_A_NODE = 1024
 
+# BytePS pins a host tensor at every push, and ignores the failure from the second on. That stays as this thread's last
+# CUDA error, which torch would raise at its next launch. A CUDA runtime that is linked in unseen is not torch's.
+_clear_cuda_error = getattr(bps._basics.C_LIB_CTYPES, "cudaGetLastError", lambda: None)
+
 
 class _Table:
     """A name with a buffer that lasts, since BytePS pins every buffer that it is given and never lets go."""
@@ -48,6 +52,7 @@ class _Table:
     def sum(self, wait: Wait) -> None:
         # In place, as the other form returns garbage on the host. Polled, as `synchronize` holds the GIL.
         handle = bps.push_pull_async_inplace(self._tensor, average=False, name=self._name)
+        _clear_cuda_error()
         wait.until(lambda: bps.poll(handle))
         bps.synchronize(handle)
 

@@ -15,6 +15,7 @@ from datetime import timedelta
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from syncbn_core.arrays import Array
@@ -45,6 +46,11 @@ def _when_destroyed(group: Any, action: Callable[[], None]) -> None:
     weakref.finalize(process_groups().pg_map[group][1], action).atexit = False  # type: ignore[misc]
 
 
+def _has_communicators() -> bool:
+    """Whether the job's devices are served by NCCL, or by a vendor's library after its model, such as XCCL or HCCL."""
+    return any(backend.endswith("ccl") for backend in dist.get_backend_config().lower().split(","))
+
+
 def _grid_of(given: UsersGroup) -> Array | None:
     """The ranks as their mesh lays them out; None for a process group."""
     if given.name is None or not given.name.startswith(_MESH):
@@ -53,8 +59,6 @@ def _grid_of(given: UsersGroup) -> Array | None:
 
 
 class _World(World):
-    """Our messages go through groups of our own. On the default one they could cross with DDP's or FSDP's."""
-
     carries_device_tensors = True
     splits_freely = True
 
@@ -89,7 +93,10 @@ class _World(World):
                 return self._watched(MeshChannel([Channel(group, device) for group in groups], self.rank, wait), groups)
         if self._everyone is None:
             self._await_everyone(wait)
-            self._everyone = Channel(dist.new_group(timeout=backend_limit(wait.timeout)), device)
+            # On the default group our messages could cross with DDP's or FSDP's. But that is the lesser risk on NCCL,
+            # where a second communicator may deadlock beside DDP's even if all ranks keep one order.
+            group = dist.group.WORLD if _has_communicators() else dist.new_group(timeout=backend_limit(wait.timeout))
+            self._everyone = Channel(group, device)
         return self._everyone
 
     def _await_everyone(self, wait: Wait) -> None:
@@ -167,6 +174,8 @@ class _World(World):
         key = (tuple(groups), limit)
         if key not in self._splits:
             self._await_everyone(Wait("the set-up of syncbn's groups", self.rank, range(self.size), timeout))
+            if _has_communicators() and torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # with device_id=, torch splits the communicator, which must then be idle
             made = [(ranks, dist.new_group(list(ranks), timeout=limit)) for ranks in groups if len(ranks) > 1]
             # Set-up drops the channel of a rank that is alone, or in none of the groups.
             mine = next((Channel(group, device) for ranks, group in made if self.rank in ranks), self._everyone)

@@ -37,6 +37,8 @@ build_stand_in() {
   cp -r "$recipe_dir/include" "$BYTEPS_NCCL_HOME"
   g++ -std=c++17 -O2 -fPIC -I"$recipe_dir/include" -c "$recipe_dir/nccl.cc" -o nccl.o
   ar rcs "$BYTEPS_NCCL_HOME/lib/libnccl_static.a" nccl.o
+  g++ -std=c++17 -O2 -fPIC -shared -I"$recipe_dir/include" "$recipe_dir/cudart.cc" -o "$env_dir/lib/libcudart_stand_in.so"
+  export LDFLAGS="-L$env_dir/lib -Wl,-rpath,$env_dir/lib -Wl,--no-as-needed -lcudart_stand_in"
 }
 
 unpack_release() {

@@ -1,5 +1,7 @@
 """Jobs on which BytePS itself would give wrong sums without a word, and one that starts BytePS twice."""
 
+from unittest import mock
+
 import byteps.torch as bps
 import pytest
 import torch
@@ -46,3 +48,15 @@ def test_shutdown_and_init_again(job):
     bps.init()
     for layer in layers:
         check_step(job, layer, unequal_batches(job))
+
+
+@pytest.mark.layout("2+2")
+def test_no_cuda_error_is_left_for_torchs_next_launch(job):
+    last_error, layer = bps.ops._basics.C_LIB_CTYPES.cudaGetLastError, job.layer()
+    last_error()
+    for _ in range(3):  # each table is then pushed again
+        check_step(job, layer, unequal_batches(job))
+        assert last_error() == 0
+    with mock.patch("syncbn_adapters._runtimes.byteps._clear_cuda_error"):
+        check_step(job, layer, unequal_batches(job))
+    assert last_error() == 712

@@ -16,7 +16,7 @@ IMAGE, VOLUME = (3, 64, 64), (1, 16, 16, 16)
 
 
 def of_timm(name):
-    return lambda: timm.create_model(name, num_classes=7, drop_path_rate=0.0), IMAGE
+    return lambda: timm.create_model(name, num_classes=7, drop_rate=0.0), IMAGE
 
 
 def of_torchvision(name, **options):

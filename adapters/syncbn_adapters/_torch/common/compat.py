@@ -152,6 +152,7 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 # ---- Tracers and the compiler
 
+CAST = torch.ops.aten._to_copy.default  # what a graph has for `.to(dtype)`
 CAN_COMPILE = torch.__version__ >= "2.6"  # older versions break the graph around the eager operator
 is_compiling: Callable[[], bool] = _private("compiler.is_compiling", _private("_utils.is_compiling"))
 is_tracing: Callable[[], bool] = _private("_C._is_tracing", torch.jit.is_tracing)
@@ -198,6 +199,20 @@ def current_tracer() -> Any:
 def without_the_compiler() -> AbstractContextManager[object]:
     """Compiled functions run eagerly in it. There are none unless Dynamo is loaded."""
     return torch.compiler.set_stance("force_eager") if CAN_COMPILE and "torch._dynamo" in sys.modules else nullcontext()
+
+
+def let_graphs_take(subclass: type) -> bool:
+    """For Dynamo to call as it traces. A graph's first run refuses every subclass, even one with ordinary memory."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    handled = getattr(runtime_wrappers, "HANDLED_TYPES", (subclass,))
+    if subclass not in handled:
+        vars(runtime_wrappers)["HANDLED_TYPES"] = (*handled, subclass)
+    return True
+
+
+# As torch.compiler.assume_constant_result, without importing Dynamo.
+let_graphs_take._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from .recipes import Recipe, mark_of
 from .source import Source
 
 _SEEN, _OFFER = "syncbn seen", "syncbn offer"  # in a node's metadata
-_LONGEST_CHAIN = 8  # of residual blocks; backward holds all their outputs at once
+LONGEST_CHAIN = 8  # of residual blocks; backward holds all their outputs at once
 _NODES_SEARCHED = 64  # for one that keeps a residual
 
 
@@ -37,7 +37,7 @@ def recipe_of(
         return None
     addend = _offered(residual.grad_fn)
     if addend is not None and addend.mark == mark_of(residual) and addend.has_values_of(residual):
-        return Recipe(source, addend, activation, in_one_pass) if addend.depth < _LONGEST_CHAIN else None
+        return Recipe(source, addend, activation, in_one_pass) if addend.depth < LONGEST_CHAIN else None
     return Recipe(source, residual.detach(), activation, in_one_pass) if _is_kept(residual, source.node()) else None
 
 

@@ -36,7 +36,8 @@ class Watched(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if compat.is_compiling():
+        if compat.is_compiling():  # an eager layer's output has entered a graph
+            compat.let_graphs_take(Watched)
             with compat.without_subclass_overrides():
                 return function(*args, **kwargs)
         function = as_called(function)

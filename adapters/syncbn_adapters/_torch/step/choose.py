@@ -13,6 +13,7 @@ from ..common.layout import is_plain_vector
 from .base import Step
 from .cuda.moments import MomentsKernel
 from .cuda.nvrtc import launcher
+from .cuda_check import kernels_are_right
 from .native import NativeStep
 from .passes.aten import AtenPasses
 from .passes.cuda import CudaPasses
@@ -22,10 +23,17 @@ from .reducers.device import DeviceReducer
 from .reducers.host import HostReducer
 from .tensor import TensorStep
 
+_HAS_EXTENSION = _native.extension is not None
+
 
 def check_available(choice: str) -> None:
     if choice == "native" and _native.extension is None:
         raise ValueError(f"SYNCBN_KERNELS=native cannot be met: {_native.MISSING} Or unset SYNCBN_KERNELS.")
+
+
+def compiles_with_extension(choice: str) -> bool:
+    """Whether a compiled graph leaves the sums over CPU tensors to `choose_step`. If not, that gives a `TensorStep`."""
+    return choice not in ("aten", "portable") and _HAS_EXTENSION
 
 
 def choose_step(choice: str, inputs: Inputs) -> Step:
@@ -39,13 +47,13 @@ def choose_step(choice: str, inputs: Inputs) -> Step:
                 return NativeStep(inputs)
             _say_what_is_missing()
         return TensorStep(AtenPasses() if suits_torchs_kernels else PortablePasses(), HostReducer(x.dtype))
-    if not x.is_cuda or choice == "portable":
+    if not x.is_cuda or choice == "portable" or not kernels_are_right(x.get_device()):
         return TensorStep(PortablePasses(), DeviceReducer(x.dtype))
     launch = launcher(x.get_device())
     kernel = MomentsKernel(x, launch) if launch and suits_torchs_kernels and MomentsKernel.takes(x) else None
     return TensorStep(
         CudaPasses(x, kernel) if suits_torchs_kernels else PortablePasses(),
-        CudaReducer(x, launch, kernel) if launch and suits_our_kernels else DeviceReducer(x.dtype),
+        CudaReducer(x, launch) if launch and suits_our_kernels else DeviceReducer(x.dtype),
     )
 
 

@@ -21,10 +21,10 @@ class TensorStep(Step):
     def __init__(self, passes: PortablePasses, reducer: Reducer) -> None:
         self.kernel_set = passes.kernel_set
         self._passes = passes
-        self._reducer = reducer
+        self.reducer = reducer
 
     def forward(self, envelope: Envelope, inputs: Inputs, normalizes: bool = True) -> tuple[Tensor | None, Kept]:
-        statistics = self._reducer.reduce_moments(envelope, self._passes, inputs)
+        statistics = self.reducer.reduce_moments(envelope, self._passes, inputs)
         return self.normalize(inputs, statistics) if normalizes else None, statistics
 
     def normalize(self, inputs: Inputs, statistics: Kept) -> Tensor:
@@ -50,7 +50,7 @@ class TensorStep(Step):
             dy = pull_back(dy, self.activations_input(inputs, statistics, y), *activation)
         fields = Statistics(*statistics.unbind())
         sums, dy = self._passes.gradient_sums(dy, x, mask, fields.mean)
-        factors, dweight, dbias = self._reducer.reduce_gradients(
+        factors, dweight, dbias = self.reducer.reduce_gradients(
             envelope, sums, fields, weight if needs_weight else None, bias if needs_bias else None
         )
         dx = None if factors is None else self._passes.input_gradient(dy, x, mask, fields.mean, factors)

@@ -26,12 +26,12 @@ class CudaPasses(PortablePasses):
     def __init__(self, x: Tensor, moments_kernel: MomentsKernel | None) -> None:
         self._dense = Dense(x)
         self._dtype = working_dtype(x)
-        self._moments_kernel = moments_kernel
+        self.moments_kernel = moments_kernel
         self._units: tuple[Tensor, Tensor] | None = None
 
     def moments(self, x: Tensor, mask: Tensor | None) -> Moments:
-        if self._moments_kernel is not None:
-            return self._moments_kernel.moments(x)
+        if self.moments_kernel is not None:
+            return self.moments_kernel.moments(x)
         count = x.numel() // x.shape[1]
         mean, variance = torch.batch_norm_update_stats(self._dense.arrange(x)[0], None, None, 0.0)
         return Moments(count, refined_mean(x, None, mean, count), variance * count)

@@ -11,16 +11,23 @@ from syncbn_core.backward import GradientFactors, apply_gradient_factors
 from syncbn_core.moments import local_remainder, scale_and_shift
 
 from ...common.layout import has_float64, laid_out_like, working_dtype
+from ..cuda.moments import MomentsKernel
 
 
 class PortablePasses:
     kernel_set = "portable"  # as SYNCBN_KERNELS names it
+    moments_kernel: MomentsKernel | None = None  # which a reducer may launch in place of `moments`
 
     def moments(self, x: Tensor, mask: Tensor | None) -> Moments:
         moments = local_moments(x, mask=mask)
         # As an integer, since float32 stops counting at 2**24.
         count = x.numel() // x.shape[1] if mask is None else mask.sum()
         return Moments(count, refined_mean(x, mask, moments.mean, count), moments.m2)
+
+    def remainder(self, x: Tensor, mask: Tensor | None, moments: Moments) -> Tensor:
+        """What the mean of `moments` lacks, on a device without float64."""
+        remainder: Tensor = local_remainder(x.detach(), moments, mask=mask)
+        return remainder
 
     def normalize(self, x: Tensor, mask: Tensor | None, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
         """(x - mean) * scale + shift, as a fresh tensor in the dtype and layout of `x`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -47,7 +48,7 @@ class Reducer(ABC):
         x, weight, _, _, mask, _, running, eps, _ = inputs
         own = Moments(*self._own(*passes.moments(x, mask)))
         with np.errstate(all="ignore"):
-            moments, remainder = self._merge(envelope, own, x, mask)
+            moments, remainder = self._merge(envelope, own, lambda: passes.remainder(x, mask, own))
             if running is not None:
                 self._move(running, moments)
             mean, xp = moments.mean, namespace(moments.mean)
@@ -56,10 +57,10 @@ class Reducer(ABC):
             count = xp.broadcast_to(moments.count, mean.shape)
             return self._tensor(xp.stack(Statistics(count, mean, invstd, scale, remainder)))
 
-    def _merge(self, envelope: Envelope, moments: Moments, x: Tensor, mask: Tensor | None) -> tuple[Moments, Array]:
-        """The group's moments, and what their mean loses as float32."""
+    def _merge(self, envelope: Envelope, moments: Moments, remainder: Callable[[], Tensor]) -> tuple[Moments, Array]:
+        """The group's moments, and what their mean loses as float32. `remainder` gives that for this rank's."""
         if not envelope.group.alone:
-            moments = merge_moments(read_moments(self._exchange(envelope, *moments), x.shape[1]))
+            moments = merge_moments(read_moments(self._exchange(envelope, *moments), len(moments.mean)))
         return moments, moments.mean - cast(moments.mean, namespace(moments.mean).float32)
 
     def _move(self, running: Running, moments: Moments) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import final
-
 import torch
 from torch import Tensor
 
@@ -14,7 +12,6 @@ from syncbn_core.message import VECTORS, message_length
 from ...._sync.group import Envelope
 from ...common.inputs import STATISTICS_ROWS, Inputs, Statistics
 from ...common.layout import DTYPE_CODES, dtype_code, working_dtype
-from ..cuda.moments import MomentsKernel
 from ..cuda.nvrtc import Launch
 from ..passes.portable import PortablePasses
 from .core import Reduced
@@ -27,14 +24,12 @@ _MOST_WORDS_KEPT = 8192  # the statistics last until backward, and so does a buf
 _NO_VECTOR = (0, 0)
 
 
-@final
 class CudaReducer(DeviceReducer):
     """For input like `x`, and parameters and buffers that are plain vectors. The kernels are in channels.cu."""
 
-    def __init__(self, x: Tensor, launch: Launch, moments_kernel: MomentsKernel | None) -> None:
+    def __init__(self, x: Tensor, launch: Launch) -> None:
         super().__init__(x.dtype)
         self._launch = launch
-        self._moments_kernel = moments_kernel
         self._width = x.shape[1]
         self._length = message_length(self._width)
         self._device = x.device
@@ -43,7 +38,7 @@ class CudaReducer(DeviceReducer):
 
     def reduce_moments(self, envelope: Envelope, passes: PortablePasses, inputs: Inputs) -> Tensor:
         x, weight, _, _, mask, _, running, eps, _ = inputs
-        width, kernel = self._width, self._moments_kernel
+        width, kernel = self._width, passes.moments_kernel
         own_words, partial_words = STATISTICS_ROWS * width, 0 if kernel is None else kernel.partial_words
         sizes = (own_words, self._length, self._room_words(envelope, x), partial_words)
         buffer = x.new_empty(sum(sizes), dtype=torch.float64)

@@ -7,6 +7,7 @@ turns the statistics to NaN, which spares the buffers; on CUDA, `late_check` the
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from syncbn_core import Moments, merge_moments
 from syncbn_core.arrays import Array, cast
 from syncbn_core.message import CHECKED_WORDS, HEADER_WORDS, WITH_MOMENTS, read_moments, write_message
-from syncbn_core.moments import local_remainder, merge_remainders
+from syncbn_core.moments import merge_remainders
 from syncbn_core.summed import as_addends, from_total
 
 from ...._sync.group import Envelope
@@ -35,14 +36,13 @@ class DeviceReducer(Reducer):
         first, second = cast(first, dtype), cast(second, dtype)
         return cast(count, dtype) if isinstance(count, Tensor) else torch.full_like(first[0], count), first, second
 
-    def _merge(self, envelope: Envelope, moments: Moments, x: Tensor, mask: Tensor | None) -> tuple[Moments, Array]:
+    def _merge(self, envelope: Envelope, moments: Moments, remainder: Callable[[], Tensor]) -> tuple[Moments, Array]:
         if moments.mean.dtype == torch.float64:
-            return super()._merge(envelope, moments, x, mask)
-        remainder = local_remainder(x.detach(), moments, mask=mask)
+            return super()._merge(envelope, moments, remainder)
         if envelope.group.alone:
-            return moments, remainder
-        rows, remainders = _exchange_in_float32(envelope, *moments, remainder)
-        parts = read_moments(rows, len(remainder))
+            return moments, remainder()
+        rows, remainders = _exchange_in_float32(envelope, *moments, remainder())
+        parts = read_moments(rows, len(moments.mean))
         merged = merge_moments(parts)
         return merged, merge_remainders(parts, remainders, merged)
 

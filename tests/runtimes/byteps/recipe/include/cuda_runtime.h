@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-enum cudaError_t { cudaSuccess = 0, cudaErrorCudartUnloading = 4 };
+enum cudaError_t { cudaSuccess = 0, cudaErrorCudartUnloading = 4, cudaErrorHostMemoryAlreadyRegistered = 712 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost = 2 };
 enum {
   cudaStreamNonBlocking = 1,
@@ -16,15 +16,17 @@ enum {
 using cudaStream_t = struct StandInStream*;
 using cudaEvent_t = struct StandInEvent*;
 
-// There is no device to choose, no memory to pin and no pending work to wait for.
+// In cudart.cc.
+extern "C" cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned flags);
+extern "C" cudaError_t cudaHostUnregister(void* address);
+
+// There is no device to choose and no pending work to wait for.
 #define DOES_NOTHING(function)                \
   template <class... Arguments>               \
   inline cudaError_t function(Arguments...) { \
     return cudaSuccess;                       \
   }
 DOES_NOTHING(cudaSetDevice)
-DOES_NOTHING(cudaHostRegister)
-DOES_NOTHING(cudaHostUnregister)
 DOES_NOTHING(cudaStreamSynchronize)
 DOES_NOTHING(cudaStreamDestroy)
 DOES_NOTHING(cudaEventRecord)
