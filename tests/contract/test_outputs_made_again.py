@@ -266,15 +266,3 @@ def test_a_function_that_is_defined_in_forward_does_not_leak(job):
     compare(job, between, lets_go=None)
     gc.collect(), gc.collect()  # a class is a cycle
     assert [reference.expired() for reference in memory] == [True, True]
-
-
-def test_a_parameter_as_input_may_lose_its_memory_until_its_own_turn(job):
-    """As under FSDP, which gathers it again only when the backward pass reaches its owner."""
-    (x, dy), gradients = batch(job), []
-    for model in both_ways(job):
-        parameter = nn.Parameter(x.detach().clone())
-        y, storage, size = model(parameter[:]), parameter.untyped_storage(), x.untyped_storage().nbytes()
-        storage.resize_(0)
-        gradients += torch.autograd.grad(y, model.weight, dy)
-        storage.resize_(size)
-    assert torch.equal(*gradients)

@@ -134,6 +134,31 @@ def test_fsdp2_mixed_precision_in_training_and_eval(job):
     assert_close(model.eval()(batches[job.rank].x), single.eval()(joined)[mine], tolerance)
 
 
+class Prompts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Parameter(torch.randn(6, 4)), nn.BatchNorm1d(4)
+
+    def forward(self):
+        return nn.functional.silu(self.norm(self.table))
+
+
+def test_recompute_under_fsdp2_with_a_norm_whose_input_is_a_parameter(job):
+    """The linear layer's backward comes while that parameter has no memory."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    single = nn.ModuleList([Prompts(), nn.Linear(4, 4), nn.BatchNorm1d(4)]).double()
+    model = job.api.fuse(job.api.convert(copy.deepcopy(single)), recompute=True)
+    fully_shard(model[0], mesh=init_device_mesh("cpu", (job.size,)), reshard_after_forward=True)
+    dy = torch.randn(6, 4, dtype=torch.float64)  # the ranks have one batch, so its statistics are those of the job
+    for prompts, linear, norm in (single, model):
+        norm(linear(prompts())).backward(dy)
+    assert_close(model[1].weight.grad, single[1].weight.grad, 1e-10)
+    assert_close(model[0].table.grad.full_tensor(), single[0].table.grad, 1e-10)
+
+
 def test_three_batches_beside_five_under_fsdp2(job):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
