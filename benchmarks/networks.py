@@ -76,7 +76,7 @@ def main() -> None:
     add("--seconds", type=float, default=60, help="add rounds until a network has been timed this long (%(default)s)")
     add("--output", type=Path, default=Path("build/bench/networks.json"), help="the JSON file to write (%(default)s)")
     options = parser.parse_args()
-    with variables(KINETO_LOG_LEVEL="5"), under_allocator("kept") as starter:  # the profiler's chatter
+    with variables(KINETO_LOG_LEVEL="6"), under_allocator("kept") as starter:  # the profiler's chatter
         rows = {name: starter.submit(_measure, name, options).result() for name in options.only}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps({"hardware": hardware(), "rows": rows}, indent=1) + "\n")

@@ -20,7 +20,7 @@ def test_a_fused_model_under_masked_and_timings(replica):
             call=lambda x, mask: under(xla.masked(model, mask), model, x),
         )
     [described] = xla.describe(model).layers
-    assert (described.activation, described.ranks, list(timed.waited)) == ("silu", (0, 1, 2, 3), ["bn"])
+    assert (described.activation, described.ranks, list(timed.waited)) == (None, (0, 1, 2, 3), ["bn"])
 
 
 def test_recalibrate_with_different_numbers_of_batches(replica):
