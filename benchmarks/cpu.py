@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import cast
 
 from . import runtimes
-from .figures import CONTENDERS, Row, Rows, compiled_table, full_table, ratio
+from .figures import CONTENDERS, RECOMPUTED, TRACED, Row, Rows, compiled_table, full_table, ratio
 from .launch import ALLOCATORS, hardware, on_ranks, under_allocator
 from .memory import held_megabytes
 from .rows import WORKS
@@ -41,7 +41,8 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=[*WORKS, *runtimes.NAMES], metavar="ROW", help="rows to run, of: %(choices)s")
-    add("--contenders", nargs="+", choices=CONTENDERS, help="those to run beside the first of each row")
+    contenders = [*CONTENDERS, RECOMPUTED, TRACED]
+    add("--contenders", nargs="+", choices=contenders, help="those to run beside the first of each row")
     add("--allocator", choices=ALLOCATORS, help="only this one")
     add("--rounds", type=int, default=9, help="the least for each row (%(default)s)")
     add("--seconds", type=float, default=3, help="add rounds until a row has been timed this long (%(default)s)")
