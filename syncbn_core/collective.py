@@ -207,7 +207,6 @@ class Runtime(ABC):
     name: str  # as in `syncbn_adapters.<name>`
     init_call: str  # what a user calls to start it
     default_scope: ScopeInForce = "global"  # that of the layer which ours replaces
-    is_lazy = False  # true if it records a graph of its own, in which torch.compile cannot replay our operators
 
     @abstractmethod
     def world(self) -> World | None:

@@ -60,6 +60,10 @@ def adapter(name: str, current_job: Callable[[], Job | None]) -> _Adapter:
     return _adapters[name]
 
 
+def _runtimes() -> list[Plugin]:
+    return [made._plugin for made in _adapters.values()]
+
+
 def __getattr__(attribute: str) -> type[AdapterLayer]:
     """A plugin's layer class, by the name that it has in a pickle."""
     match = re.fullmatch(r"SyncBatchNorm\[(.+)\]", attribute)

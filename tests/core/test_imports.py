@@ -24,6 +24,8 @@ def run(code):
     [
         ("syncbn_core, syncbn_adapters, syncbn_adapters._sync.setup.groups, syncbn_adapters._cli", set()),
         ("syncbn_adapters.torch_distributed", {"torch"}),
+        ("syncbn; syncbn.patch()", set()),
+        ("syncbn; syncbn.patch(); syncbn.convert", {"torch"}),
     ],
 )
 def test_what_an_import_loads(modules, expected):

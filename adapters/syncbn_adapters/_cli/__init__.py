@@ -11,6 +11,7 @@ from syncbn_core.require import require
 from syncbn_core.scope import Scope, check_scope
 
 from .. import __version__
+from .run import find_mistake, run_script
 
 
 def _scope(text: str) -> Scope:
@@ -32,6 +33,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"syncbn {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
+    about = "run a script as Python would, with our layer in place of torch's, Horovod's or BytePS's SyncBatchNorm"
+    usage = "syncbn run [-h] [--fuse] (script | -m module) [arguments ...]"
+    run = commands.add_parser("run", help=about, description=about, usage=usage, allow_abbrev=False)
+    run.add_argument("--fuse", action="store_true", help="also join each layer with its activation, for less memory")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module instead of a file")
+    run.add_argument("script", nargs=argparse.PARSER, help="and its arguments")
+
     about = "train a small CNN on 4 ranks: unsynchronised, with node scope and with global scope"
     demo = commands.add_parser("demo", help=about, description=about)
     demo.add_argument("--plot", type=_plot_path, default="syncbn-demo.png", help="where to save it (%(default)s)")
@@ -48,6 +56,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if options.command == "run":
+        if mistake := find_mistake(options.script[0], options.is_module):
+            print(f"syncbn run: {mistake}", file=sys.stderr)
+            return 2  # as Python does
+        run_script(options.script, options.is_module, options.fuse)
     try:
         require("torch", "Install it with `pip install torch`.")
         if options.command == "demo":

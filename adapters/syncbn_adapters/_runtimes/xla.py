@@ -115,7 +115,6 @@ class _Spmd(_Replica):
 
 class Xla(Runtime):
     name = "xla"
-    is_lazy = True
     init_call = 'torch_xla.launch(), or under torchrun init_process_group("xla", init_method="xla://"),'
 
     def __init__(self) -> None:

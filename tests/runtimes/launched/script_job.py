@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import syncbn
 from syncbn_core import SyncError
 from tests.rig.oracle import check_step, randomise, unequal_batches
 
@@ -19,12 +20,15 @@ def main(driver_name, layout, expected_scope):
     runtime = driver.ADAPTER.split(".")[-1]
     assert {"horovod", "byteps", "torch_xla", "mxnet", "jax"} & sys.modules.keys() == {runtime}
     assert not any("torch_distributed" in name for name in sys.modules)
-    for package in ("syncbn_adapters", "syncbn_core"):
+    for package in ("syncbn", "syncbn_adapters", "syncbn_core"):
         assert sys.modules[package].__file__.startswith(sys.prefix), "the installed package is the one to test"
 
     layer, x = randomise(api.SyncBatchNorm(3)), torch.randn(2, 3)
+    on_any_runtime = syncbn.convert(randomise(torch.nn.BatchNorm2d(3)))
     with pytest.raises(SyncError, match=rf"{runtime} is not initialised. Call (hvd|bps)\.init\(\) before training"):
         layer(x)
+    with pytest.raises(SyncError, match=r"is not initialised\. Call"):
+        on_any_runtime(x[..., None, None])
 
     rank = driver.start(None)
     wrong_layer = importlib.import_module("syncbn_adapters.torch_distributed").SyncBatchNorm(3)
@@ -36,7 +40,12 @@ def main(driver_name, layout, expected_scope):
     group = [other for other in job.everyone if expected_scope == "global" or nodes[other] == nodes[rank]]
     for seed in range(3):
         check_step(job, layer, unequal_batches(job, seed=seed), group)
-    assert not dist.is_initialized()
+    check_step(job, on_any_runtime, unequal_batches(job), group)
+    assert {"horovod", "byteps", "torch_xla"} & sys.modules.keys() == {runtime} and not dist.is_initialized()
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with pytest.raises(SyncError, match=f"torch_distributed import convert` or `from {driver.ADAPTER} import"):
+        on_any_runtime(x[..., None, None])
     api.merge_running_stats(layer)  # the first rank to exit ends the runtime for all
     Path(f"passed.{rank}").touch()
 

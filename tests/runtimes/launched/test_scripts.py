@@ -42,6 +42,12 @@ def test_a_rank_can_exit_after_its_time_limit(driver, tmp_path, layout):
 
 
 @pytest.mark.full_only("horovod-mpi")
+def test_a_script_for_the_runtimes_own_layer_runs_unchanged(driver, tmp_path):
+    run_job(driver, "2+2", [SYNCBN, "run", "--fuse", "-m", "tests.cli.unchanged", runtime_of(driver)], tmp_path)
+    assert len(list(tmp_path.glob("rank*.pt"))) == 4
+
+
+@pytest.mark.full_only("horovod-mpi")
 def test_the_example_learns(driver, tmp_path):
     example = [sys.executable, str(ROOT / "examples" / f"{runtime_of(driver)}_train.py")]
     output = run_job(driver, "1+1", example, tmp_path)

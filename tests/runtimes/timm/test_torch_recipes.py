@@ -1,6 +1,8 @@
 """The recipes that need only torch, on two nodes of two ranks."""
 
 import copy
+import subprocess
+import sys
 from collections import OrderedDict
 
 import pytest
@@ -86,3 +88,16 @@ def test_export(job, tmp_path):
     program = torch.export.load(path)
     assert_close(program.module()(example), reference(example), TOLERANCE)
     assert {node.target.namespace for node in program.graph.nodes if node.op == "call_function"} == {"aten"}
+
+
+def test_a_whole_model_for_a_machine_without_syncbn(job, tmp_path):
+    model, (x, _) = job.api.fuse(job.api.convert(Network().blocks)), samples([job.rank])
+    model(x)
+    run_recipe("Storing a whole model", model=model, path=tmp_path / "model.pt")
+    if job.rank == 0:
+        torch.save((x, model.eval()(x)), tmp_path / "expected.pt")
+        code = (
+            "import sys, torch; sys.modules.update(syncbn=None, syncbn_adapters=None, syncbn_core=None);"
+            "x, y = torch.load('expected.pt'); assert torch.load('model.pt', weights_only=False).eval()(x).allclose(y)"
+        )
+        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -45,6 +45,14 @@ def find_launch() -> Launch | None:
     return None
 
 
+def is_first_rank() -> bool:
+    """As far as a launcher has said. The innermost one counts, so torchrun's word goes before srun's."""
+    if "BYTEPS_LOCAL_RANK" in os.environ:
+        return not (_number("BYTEPS_LOCAL_RANK") or _number("DMLC_WORKER_ID"))
+    variables = "HOROVOD_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"
+    return not next((_number(variable) for variable in variables if variable in os.environ), 0)
+
+
 def check_alone(runtime: Runtime, running: bool, caller: object) -> None:
     """Raise if a process that `runtime` takes to be alone is one of several ranks."""
     launch = find_launch()

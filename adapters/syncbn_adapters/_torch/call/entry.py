@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..common import compat
-from ..common.checks import check_inputs, is_dtensor
+from ..common.checks import check_inputs, is_dtensor, is_recorded_by_xla
 from ..common.inputs import Inputs, replaced
 from .modes import Block, Masking, Unsynced, innermost, open_blocks
 from .record import CallRecord, begin
@@ -34,7 +34,7 @@ _outside_graph = compat.outside_graphs(_eagerly)
 
 
 def _in_graph(state: LayerState, inputs: Inputs) -> Tensor:
-    has_operators = compat.CAN_COMPILE and not state.runtime.is_lazy
+    has_operators = compat.CAN_COMPILE and not is_recorded_by_xla(inputs.x)
     takes_a_step = (inputs.training or inputs.running is None) and not compat.is_exporting()
     if is_dtensor(inputs.x) or (takes_a_step and not has_operators):
         return _outside_graph(state, inputs, True)
@@ -80,5 +80,5 @@ def _stand_in(record: CallRecord, inputs: Inputs, expects_no_gradient: bool) -> 
     y = torch.where(y.isfinite(), y, 0)
     if not expects_no_gradient:
         return y
-    named = None if record.in_graph or record.state.runtime.is_lazy else record.state.identity
+    named = None if record.in_graph or is_recorded_by_xla(x) else record.state.identity
     return y + zeros_that_expect_no_gradient(y, x, weight, named)

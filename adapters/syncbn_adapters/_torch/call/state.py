@@ -37,6 +37,7 @@ _MOST_PLANS = 32  # for each layer
 
 _numbers = itertools.count()
 _states: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDictionary()
+before_next_plan: list[Callable[[World | None], None]] = []  # each is called once, as any layer first takes a step
 
 
 class Plan:
@@ -98,6 +99,8 @@ class LayerState:
         if plan is None or plan.world is not world or (plan.group is not None and plan.group.is_closed):
             check_inputs(self.identity, inputs)
             self.note_use(inputs)
+            while before_next_plan:
+                before_next_plan.pop()(world)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = self._plans[kind] = Plan(choose_step(self.request.settings.kernels, inputs), world, inputs.x)
@@ -170,6 +173,7 @@ def describe_group(runtime: Runtime, scope: object, process_group: object) -> tu
 def calling_line() -> str:
     """The nearest line outside this package, as 'model.py:42'."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("syncbn_adapters._torch"):
+    ours = "syncbn_adapters._torch", "syncbn_adapters._patch"
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(ours):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -19,6 +19,11 @@ from .inputs import Inputs
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+def is_recorded_by_xla(x: object) -> bool:
+    """It makes a graph of its own, in which torch.compile cannot replay our operators."""
+    return isinstance(x, Tensor) and x.device.type == "xla"
+
+
 def is_dtensor(tensor: object) -> bool:
     """Without importing the class: whoever has made one has done so."""
     if tensor is None or type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:

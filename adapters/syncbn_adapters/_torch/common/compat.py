@@ -160,6 +160,7 @@ dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack")
 without_dispatch_modes: Callable[[], AbstractContextManager[object]] = _private(
     "utils._python_dispatch._disable_current_modes"
 )
+function_modes: Callable[[], list[Any]] = _private("overrides._get_current_function_mode_stack")
 is_under_functorch: Callable[[], bool] = _private("_C._are_functorch_transforms_active")
 
 
@@ -324,6 +325,20 @@ def wrap_buffer_broadcasts(block: Callable[[Tensor], AbstractContextManager[obje
             original(replica)
 
     ddp._sync_buffers = outside_graphs(sync_buffers)
+
+
+@functools.cache
+def let_ddp_take(ours: type) -> None:
+    """From now on. It refuses every nn.SyncBatchNorm in a CPU module, and a layer of ours may pass for one."""
+    ddp: Any = nn.parallel.DistributedDataParallel
+    original = ddp._passing_sync_batchnorm_handle
+
+    @functools.wraps(original)
+    def check(replica: Any, module: nn.Module) -> None:
+        others = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
+        original(replica, nn.ModuleList(layer for layer in others if not isinstance(layer, ours)))
+
+    ddp._passing_sync_batchnorm_handle = check
 
 
 def group_count() -> int:

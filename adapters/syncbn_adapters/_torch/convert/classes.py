@@ -56,7 +56,7 @@ def _converted_class(adapter: Any, plain: Any, forward: object) -> type[SyncBatc
     if getattr(plain, "cls_to_become", None) is not None:  # a lazy layer
         members["cls_to_become"] = converted_class(adapter, plain.cls_to_become)
         members["initialize_parameters"] = lambda layer, input, **_: plain.initialize_parameters(layer, input)
-    return _class_with_ancestors(f"Sync{plain.__name__}", (plain, base), _ancestors(plain, base), members)
+    return class_with_ancestors(f"Sync{plain.__name__}", (plain, base), _ancestors(plain, base), members)
 
 
 def _ancestors(plain: type, base: type) -> list[type]:
@@ -72,7 +72,7 @@ def _ancestors(plain: type, base: type) -> list[type]:
     return list(dict.fromkeys([*theirs[:place], *ours, *theirs[place:]]))
 
 
-def _class_with_ancestors(
+def class_with_ancestors(
     name: str, bases: tuple[type, ...], ancestors: list[type], members: dict[str, Any]
 ) -> type[SyncBatchNorm]:
     def mro(cls: type) -> list[type]:

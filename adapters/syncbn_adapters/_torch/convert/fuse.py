@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 
 from syncbn_core.arguments import check_flags
 
@@ -27,7 +28,17 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
         warnings.warn(f"fuse found no synchronised layer in this {name}; convert it first", stacklevel=2)
     elif recompute and not SHOWS_SAVED_TENSORS:
         warnings.warn("fuse(recompute=True) saves no more memory on this torch; upgrade to 2.10 or later", stacklevel=2)
-    tally = Tally(name)
+    fuse_layer = layer_by_layer(name, recompute)
     for layer in layers:
-        layer._syncbn.fusion = Fusion(recompute, tally)
+        fuse_layer(layer)
     return model
+
+
+def layer_by_layer(whole: str, recompute: bool = False) -> Callable[[SyncBatchNorm], None]:
+    """`whole` is what the layers belong to, for the warning if none of them joins anything."""
+    tally = Tally(whole)
+
+    def fuse_layer(layer: SyncBatchNorm) -> None:
+        layer._syncbn.fusion = Fusion(recompute, tally)
+
+    return fuse_layer

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..call.entry import sync_batch_norm
 from ..common.calls import as_called
-from ..common.compat import check_input_dim, is_compiling, shares_memory
+from ..common.compat import check_input_dim, function_modes, is_compiling, shares_memory
 from ..common.inputs import Inputs, Running
 from ..layer.fx import record_call
 from ..layer.module import SyncBatchNorm
@@ -102,6 +102,8 @@ def _counter(layer: SyncBatchNorm) -> Tensor:
 
 def stock_forward(layer: SyncBatchNorm, input: Tensor) -> Tensor:
     """What such a subclass's `super().forward` reaches: torch's, but leaving momentum=None to the interception."""
+    if not any(isinstance(mode, _Interception) for mode in function_modes()):  # another of its methods was called
+        return SyncBatchNorm.forward(layer, input)
     check_input_dim(layer, input)
     tracked = layer.track_running_stats or not layer.training
     mean, var = (layer.running_mean, layer.running_var) if tracked else (None, None)
