@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather, convert, fuse
+from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather, convert, fuse, moments
 
 from .figures import FAIRSCALE, FLOOR, OVER_GLOO, PLAIN, RECOMPUTED, SYNCBN, TRACED
 from .launch import variables
@@ -118,6 +118,14 @@ def _allgathers() -> Contenders:
     }
 
 
+def _moments() -> Contenders:
+    x, axes, upstream = torch.randn(2, 256, 56, 56, requires_grad=True), (0, 2, 3), list(torch.randn(2, 256))
+    return {
+        "torch.var_mean": lambda: torch.autograd.grad(torch.var_mean(x, axes, correction=0), x, upstream),
+        SYNCBN: lambda: torch.autograd.grad(moments(x, axes, scope="global")[:2], x, upstream),
+    }
+
+
 _RESNET = "ResNet-50's 53 layers"
 
 WORKS = {
@@ -138,4 +146,5 @@ WORKS = {
     "two-threads": Work(f"{_RESNET} on one rank of two threads", _resnet, ranks=1, threads=2),
     "transports": Work(f"{_RESNET}, by transport", _transports),
     "allgather": Work(f"{_GATHERS} allgathers of 4 KB", _allgathers),
+    "moments": Work("moments of (2,256,56,56) for each channel, against one rank's own", _moments),
 }

@@ -159,12 +159,13 @@ class SideChannel(ABC):
 
 
 class Directory:
-    """What set-up has made of one job so far. The three tables lead to the same groups, by ever longer ways."""
+    """What one job has made so far. The first three tables lead to the same groups, by ever longer ways."""
 
     def __init__(self) -> None:
         self.by_request: dict[Hashable, Any] = {}  # as a layer put it
         self.by_scope: dict[Hashable, Any] = {}  # with its defaults filled in, and so the same on every rank
         self.by_members: dict[Hashable, Any] = {}  # as set-up found them
+        self.callers: dict[Hashable, Any] = {}  # what the calls of `moments` keep, having no layer
         self.warnings: set[str] = set()
         self.set_up_was_cut_short = False
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .errors import Advice, list_ranks
-from .message import Direction, Header
+from .message import MOMENTS_PREFIX, Direction, Header
 
 
 def find_fault(headers: Sequence[Header | None], ranks: Sequence[int], advice: Advice) -> str | None:
@@ -29,7 +29,8 @@ def _contrast(header: Header | None, known: Sequence[Header]) -> str:
     if header is None:
         return "a collective that is not a batch norm's"
     text = str(header)
-    if header.direction is not Direction.ALLGATHER and _differ(known, "width"):
+    shows_its_shape = header.direction is Direction.ALLGATHER or header.label.startswith(MOMENTS_PREFIX)
+    if not shows_its_shape and _differ(known, "width"):
         text += f" with {header.width} channels"
     if not _differ(known, "digest") and _differ(known, "ordinal"):
         text += f", number {header.ordinal} in order of first use,"
@@ -46,6 +47,8 @@ def _remedy(known: Sequence[Header], advice: Advice) -> str:
     if _differ(known, "direction"):
         skipped = "If one rank skips a backward pass, all must: scale its loss by zero instead."
         return advice.with_order(skipped, advice.other_layers, advice.other_steps)
+    if _differ(known, "digest") and all(header.label.startswith(MOMENTS_PREFIX) for header in known):
+        return "Every rank of a group must give moments the same name and remaining shape, in the same order."
     if _differ(known, "digest") or _differ(known, "width") or len(known) < 2:
         return advice.with_order(advice.other_layers)
     if _differ(known, "ordinal"):

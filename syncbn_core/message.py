@@ -30,6 +30,7 @@ CHECKED_WORDS = 9  # these must be equal on all ranks; the label after them is f
 HEADER_WORDS = CHECKED_WORDS + _LABEL_BYTES // _WORD_BYTES
 COUNT = HEADER_WORDS
 VECTORS = COUNT + 1
+MOMENTS_PREFIX = "moments "  # of the name that a call of that function has in place of a layer's
 
 
 class _Name(str):
@@ -48,6 +49,8 @@ class Direction(enum.IntEnum):
     SECOND_BACKWARD = 5
     MERGE_RUNNING_STATS = 6
     ALLGATHER = 7
+    MOMENTS = 8
+    RECOMPUTED_MOMENTS = 9
 
 
 # Of these only the group's moments or sums are wanted, and no rank's own, so they may be merged on their way.
@@ -137,12 +140,13 @@ class Header(NamedTuple):
     def __str__(self) -> str:
         if self.direction is Direction.ALLGATHER:
             return f"allgather {self.label}"
-        return f"{_describe_layer(bool(self.digest), self.label)} ({self.direction.name.lower().replace('_', ' ')})"
+        direction = self.direction.name.lower().replace("_", " ").replace("moments", "forward")
+        return f"{_describe_layer(bool(self.digest), self.label)} ({direction})"
 
 
 def _describe_layer(named: bool, label: str) -> str:
     if named:
-        return f"layer '{label}'"
+        return label if label.startswith(MOMENTS_PREFIX) else f"layer '{label}'"
     return f"the unnamed layer built at {label}" if label else "an unnamed layer"
 
 

@@ -12,7 +12,10 @@ from .arrays import Array, Channels, at_least_one, cast, namespace, widen
 
 
 class Moments(NamedTuple):
-    """A scalar count and, per channel, the mean and M2 = sum((x - mean)**2). An empty batch is all zeros."""
+    """A count and, per channel, the mean and M2 = sum((x - mean)**2). An empty batch is all zeros.
+
+    The count is a scalar, though `merge_moments` also takes one for each channel.
+    """
 
     count: Array
     mean: Array
@@ -56,7 +59,7 @@ def merge_moments(parts: Moments | Sequence[Moments]) -> Moments:
         raise ValueError(
             f"expected means of shape (ranks, channels), got {tuple(parts.mean.shape)}; pass a list of Moments"
         )
-    counts, means = parts.count[:, None], parts.mean
+    counts, means = parts.count[:, None] if parts.count.ndim == 1 else parts.count, parts.mean
     count = parts.count.sum(0)
     shares = counts / at_least_one(count)
     rough_mean = (shares * means).sum(0)

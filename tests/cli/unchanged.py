@@ -83,7 +83,7 @@ def with_byteps():
     own = torch.tensor([[bps.rank(), 7]])
     handle = bps.allgather_async(own, name="ranks", node_local=True)
     assert bps.poll(handle) and bps.synchronize(handle).tolist() == [[other, 7] for other in node]
-    assert bps.synchronize(bps.push_pull_async_inplace(torch.ones(1), average=False, name="sum")) == len(everyone)
+    assert bps.synchronize(bps.ops.push_pull_async_inplace(torch.ones(1), average=False, name="sum")) == len(everyone)
     assert bps.allgather(own, node_local=False).tolist() == [[other, 7] for other in everyone]
 
 

@@ -18,7 +18,7 @@ from syncbn_core.arrays import Array
 from syncbn_core.collective import UnequalSizes, Wait
 from syncbn_core.errors import PLAIN_ADVICE, Advice, add_context, list_ranks
 from syncbn_core.faults import find_fault, find_label_mismatch
-from syncbn_core.message import CHECKED_WORDS, Direction, Header, Identity
+from syncbn_core.message import CHECKED_WORDS, MERGEABLE, Direction, Header, Identity
 from syncbn_core.scope import Ranks
 from syncbn_core.settings import Settings
 from syncbn_core.summed import matches
@@ -212,6 +212,8 @@ class Envelope:
         That costs digits which float64 input needs, and a device cannot ask for a second allreduce.
         """
         if in_float64 or self.group.transport is None or not is_large(self.group.ranks):
+            return False
+        if self.header.direction not in MERGEABLE:
             return False
         return self._probe(self.group.transport.sums, tensor)
 

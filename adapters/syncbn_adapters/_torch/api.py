@@ -9,6 +9,7 @@ from .call.modes import absent, unsynced
 from .convert.fuse import fuse
 from .convert.model import convert, revert
 from .layer.module import Model, SyncBatchNorm
+from .moments.function import moments
 from .tools.describe import describe
 from .tools.gather import allgather
 from .tools.masked import masked
@@ -46,7 +47,7 @@ class Api:
         self.absent, self.masked, self.unsynced, self.describe = absent, masked, unsynced, describe
         self.allgather, self.until_all_done = _bound(allgather, layer), _bound(until_all_done, layer)
         self.recalibrate, self.timings = _bound(recalibrate, layer), _bound(timings, layer)
-        self.merge_running_stats = _bound(merge_running_stats, layer)
+        self.merge_running_stats, self.moments = _bound(merge_running_stats, layer), _bound(moments, layer)
 
 
 def names_for(layer: type[AdapterLayer]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ describe = _api.describe
 fuse = _api.fuse
 masked = _api.masked
 merge_running_stats = _api.merge_running_stats
+moments = _api.moments
 recalibrate = _api.recalibrate
 revert = _api.revert
 timings = _api.timings

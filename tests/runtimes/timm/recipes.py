@@ -1,27 +1,18 @@
 """Running the code blocks of docs/recipes.md, and the one process that they are compared with."""
 
-import re
-from pathlib import Path
-
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tests.rig.manual import run_block
 from tests.rig.oracle import assert_close, make_batch, randomise
 
-PAGE = Path(__file__).resolve().parents[3] / "docs/recipes.md"  # ranks import this file through a link
 TOLERANCE = 1e-10
 LEARNING_RATE = 0.1
 
 
 def run_recipe(heading, **names):
-    """Run the code under that heading, which finds `names` defined. Returns the names as it leaves them."""
-    before, section = PAGE.read_text().split(f"\n## {heading}\n")
-    [block] = re.finditer(r"```python\n(.*?)```", section.split("\n## ")[0], re.DOTALL)
-    lines_above = before.count("\n") + 2 + section.count("\n", 0, block.start(1))  # for tracebacks to quote the page
-    names = {"device": "cpu", **names}
-    exec(compile("\n" * lines_above + block[1], str(PAGE), "exec"), names)
-    return names
+    return run_block("recipes.md", heading, **{"device": "cpu", **names})
 
 
 def as_under_torchrun(job):

@@ -28,21 +28,23 @@ from . import operators, partitioning
 from .record import CallRecord
 from .state import LayerState
 
-# torch's caches on disk know an operator by its name and arguments, so they would outlast a change to what it traces.
-_TRACED: list[Any] = [
-    sys.modules[__name__],
-    operators,
-    partitioning,
-    traced,
-    portable,
-    layout,
-    arrays,
-    backward,
-    moments,
-]
-_SOURCE = b"".join(module.__spec__.loader.get_data(module.__file__) for module in _TRACED)  # which may lie in a zip
-_REVISION = zlib.crc32(_SOURCE + repr(Statistics._fields).encode())
+TOKEN = "_syncbn_token"
 
+
+def revision_with(*more: Any) -> int:
+    """torch's caches on disk know an operator by name and arguments, so they would outlast a change to its source."""
+    modules = sys.modules[__name__], operators, partitioning, traced, portable, layout, arrays, backward, moments, *more
+    source = b"".join(module.__spec__.loader.get_data(module.__file__) for module in modules)  # which may lie in a zip
+    return zlib.crc32(source + repr(Statistics._fields).encode())
+
+
+def backward_chain() -> dict[str, Any]:
+    """Each graph has one. Under `TOKEN` it holds what the next backward exchange must wait for."""
+    tracer = compat.current_tracer()
+    return {} if tracer is None else vars(tracer)
+
+
+_REVISION = revision_with()
 _passes = portable.PortablePasses()
 
 
@@ -70,9 +72,8 @@ class _Normalize(torch.autograd.Function):
         partitioning.make_again(ctx.to_make_again)
         x, *kept = ctx.saved_tensors
         needs, mask, statistics = list(ctx.needs_input_grad[:3]), kept[-1], Statistics(*kept[0].unbind())
-        tracer = compat.current_tracer()
-        chain = {} if tracer is None else vars(tracer)  # one for each graph
-        rest = chain.get("_syncbn_token"), needs, *kept
+        chain = backward_chain()
+        rest = chain.get(TOKEN), needs, *kept
         if ctx.is_native:
             *results, token = torch.ops.syncbn.backward(dy, x, *rest)
         else:
@@ -84,22 +85,22 @@ class _Normalize(torch.autograd.Function):
         if not (needs[1] or needs[2]):
             compat.never_drop(torch.ops.syncbn.keep.default)
             torch.ops.syncbn.keep(token)
-        chain["_syncbn_token"], gradients = token, iter(results)
+        chain[TOKEN], gradients = token, iter(results)
         return *(next(gradients) if is_needed else None for is_needed in needs), *[None] * 5
 
 
-def _define(schema: str, kernel: Callable[..., Any]) -> None:
+def define(schema: str, kernel: Callable[..., Any]) -> None:
     operators.library.define(schema)
     operators.library.impl(schema.partition("(")[0], kernel, "CompositeImplicitAutograd")
 
 
-_define(f"measure(Tensor x, bool is_native, int revision, {operators.CALL}) -> (Tensor, Tensor)", _measure)
-_define(
+define(f"measure(Tensor x, bool is_native, int revision, {operators.CALL}) -> (Tensor, Tensor)", _measure)
+define(
     "normalize(Tensor x, Tensor? weight, Tensor? bias, Tensor? mask, Tensor statistics, Tensor receipt, "
     "bool is_native, bool recompute) -> Tensor",
     _Normalize.apply,
 )
-_define(
+define(
     "check(Tensor mean, Tensor ticket, int revision) -> Tensor",
     lambda mean, ticket, revision: partitioning.kept(torch.ops.syncbn.checked, mean, ticket),
 )

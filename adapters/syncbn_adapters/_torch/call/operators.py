@@ -75,12 +75,11 @@ def _statistics(
     may_sync: bool,
     known: KnownMoments | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The statistics, and the record as a graph can hold it: the ticket, whether it synchronised, and its number."""
     running = None
     if running_mean is not None and running_var is not None:
         running = Running(running_mean, running_var, counter, momentum)
     inputs = Inputs(x, weight, None, None, mask, None, running, eps, training)
-    record = _begin(ticket, inputs)
+    record = begin_in_graph(LayerState.of(ticket), inputs)
     record.synced &= may_sync
     envelope, inputs = record.prepare_forward(inputs, needs_grad)
     step, where = record.step, (record.group, record.state.identity, "forward")
@@ -88,9 +87,14 @@ def _statistics(
         rows = step.as_rows(profiled(step.forward, *where)(envelope, inputs, False)[1])
     else:
         rows = profiled(cast(TensorStep, step).reducer.reduce_moments, *where)(envelope, known, inputs)
-    receipt = np.array([*ticket.tolist(), record.synced, record.number], np.int64).view(_Owner)
+    return rows.to(working_dtype(x), copy=True), receipt_of(record)
+
+
+def receipt_of(record: CallRecord) -> Tensor:
+    """The record as a graph can hold it: the ticket, whether it synchronised, and its number."""
+    receipt = np.array([*record.state.ticket.tolist(), record.synced, record.number], np.int64).view(_Owner)
     receipt.state = record.state
-    return rows.to(working_dtype(x), copy=True), torch.from_numpy(receipt)
+    return torch.from_numpy(receipt)
 
 
 def _merge(moments: Tensor, shape: list[int], dtype: torch.dtype, *call: Any) -> tuple[Tensor, Tensor]:
@@ -99,13 +103,12 @@ def _merge(moments: Tensor, shape: list[int], dtype: torch.dtype, *call: Any) ->
 
 def _checked(mean: Tensor, ticket: Tensor) -> Tensor:
     """Eval mode's only operator. It returns the mean, so that the graph has a use for it."""
-    _begin(ticket, Inputs(mean, None, None, None, None, None, training=False))
+    begin_in_graph(LayerState.of(ticket), Inputs(mean, None, None, None, None, None, training=False))
     return mean.clone()
 
 
-def _begin(ticket: Tensor, inputs: Inputs) -> CallRecord:
+def begin_in_graph(state: LayerState, inputs: Inputs) -> CallRecord:
     """The graph was chosen by the blocks that are open, which must therefore be the ones that hold."""
-    state = LayerState.of(ticket)
     record, blocks = begin(state, inputs)
     assumed = open_blocks(state, inputs.training)
     is_absent = innermost(assumed, Absence) is not None
@@ -114,7 +117,7 @@ def _begin(ticket: Tensor, inputs: Inputs) -> CallRecord:
     return record
 
 
-def _resume(receipt: Tensor, inputs: Inputs) -> CallRecord:
+def resume(receipt: Tensor, inputs: Inputs) -> CallRecord:
     record = CallRecord(LayerState.of(receipt), inputs)
     _, synced, record.number = receipt.tolist()
     record.synced = bool(synced)
@@ -133,7 +136,7 @@ def _backward(dy: Tensor, x: Tensor, after: Any, needs: list[bool], rows: Tensor
     inputs, exact = Inputs(x, weight, bias, None, mask, None), rows.to(torch.float64, copy=True)
     if rows.dtype != torch.float64:
         Statistics(*exact).mean.add_(Statistics(*rows).mean_remainder)
-    dx, dweight, dbias, _ = _resume(receipt, inputs).backward(inputs, exact, None, dy, [*needs, False])
+    dx, dweight, dbias, _ = resume(receipt, inputs).backward(inputs, exact, None, dy, [*needs, False])
     # The kernels keep the layout, so only the strides of axes of size one can differ from those promised.
     return _results(dx if dx is None else dx.as_strided(x.shape, dense_strides(x)).detach(), dweight, dbias, receipt)
 
@@ -141,7 +144,7 @@ def _backward(dy: Tensor, x: Tensor, after: Any, needs: list[bool], rows: Tensor
 def _reduce(sums: Tensor, shape: list[int], dtype: torch.dtype, after: Any, needs: list[bool], *rest: Any) -> Any:
     """In place of the input's gradient it gives its factors, `mean_dy` and `slope`."""
     rows, receipt, weight, bias, mask = rest
-    record = _resume(receipt, Inputs(_without_values(sums, shape, dtype), weight, bias, None, mask, None))
+    record = resume(receipt, Inputs(_without_values(sums, shape, dtype), weight, bias, None, mask, None))
     reduce = cast(TensorStep, record.step).reducer.reduce_gradients
     factors, dweight, dbias = profiled(reduce, record.group, record.state.identity, "backward")(
         record.envelope(Direction.BACKWARD) if needs[0] else None,
@@ -162,29 +165,29 @@ def _fake_results(first: Tensor, after: Any, needs: list[bool], rows: Any, recei
     return [*([first] if needs[0] else []), *vectors, torch.empty_like(receipt)]
 
 
-def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
     name = schema.partition("(")[0]
     library.define(schema, tags=_TAGS)
     library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"syncbn::{name}", fake, lib=library)
 
 
-_define(f"statistics(Tensor x, {CALL}) -> (Tensor, Tensor)", _statistics, _fake_statistics)
-_define(
+define(f"statistics(Tensor x, {CALL}) -> (Tensor, Tensor)", _statistics, _fake_statistics)
+define(
     f"merge(Tensor moments, {_LIKE}, {CALL}) -> (Tensor, Tensor)",
     _merge,
     lambda moments, shape, dtype, *call: _fake_statistics(moments, *call),
 )
-_define(
+define(
     f"backward(Tensor dy, Tensor x, {_GRADIENTS}) -> Tensor[]",
     _backward,
     lambda dy, x, *rest: _fake_results(x.new_empty_strided(x.shape, dense_strides(x)), *rest),
 )
-_define(
+define(
     f"reduce(Tensor sums, {_LIKE}, {_GRADIENTS}) -> Tensor[]",
     _reduce,
     lambda sums, shape, dtype, *rest: _fake_results(sums.new_empty(sums.shape), *rest),
 )
-_define("checked(Tensor mean, Tensor ticket) -> Tensor", _checked, lambda mean, _: torch.empty_like(mean))
+define("checked(Tensor mean, Tensor ticket) -> Tensor", _checked, lambda mean, _: torch.empty_like(mean))
 # Apart from the others, since torch 2.6's Inductor fails on an effect that returns a list.
-_define("keep(Tensor token) -> ()", lambda token: None, lambda token: None)
+define("keep(Tensor token) -> ()", lambda token: None, lambda token: None)

@@ -20,6 +20,8 @@ from .modes import Absence, Block, Masking, Unsynced, innermost, open_blocks, th
 from .profiling import profiled
 from .state import LayerState, Plan
 
+_FIRST_AND_REPEAT = Direction.FORWARD, Direction.RECOMPUTED_FORWARD
+
 
 class CallRecord:
     """Every call has one, in eval mode too. It holds no input or output, since it outlives the backward pass."""
@@ -63,7 +65,9 @@ class CallRecord:
             self.masked_by, self.mask = masking.span, mask if mask is None else mask.clone()
         return mask
 
-    def prepare_forward(self, inputs: Inputs, needs_grad: bool) -> tuple[Envelope, Inputs]:
+    def prepare_forward(
+        self, inputs: Inputs, needs_grad: bool, directions: tuple[Direction, Direction] = _FIRST_AND_REPEAT
+    ) -> tuple[Envelope, Inputs]:
         """Its message's header, and the inputs, without the buffers if this batch has moved them already."""
         state, first, running = self.state, self.first, inputs.running
         plan, identity = state.plan(inputs), state.identity
@@ -83,8 +87,7 @@ class CallRecord:
             (first or self).moved = True
             state.history.add_batch(plan.positions, inputs.mask)
         self.follow(plan, inputs)
-        direction = Direction.RECOMPUTED_FORWARD if self.is_repeat else Direction.FORWARD
-        return self.group.envelope(identity, direction, needs_grad, plan.width, self.number), inputs
+        return self.group.envelope(identity, directions[self.is_repeat], needs_grad, plan.width, self.number), inputs
 
     def follow(self, plan: Plan, inputs: Inputs) -> None:
         self.step, self.width, self.activation, self.eps = plan.step, plan.width, inputs.activation, inputs.eps

@@ -31,7 +31,7 @@ def route(record: CallRecord, inputs: Inputs) -> Tensor:
     state = record.state
     if not tracing:  # the tracer turns sizes into tensors, and warns of every test on them
         check_inputs(state.identity, inputs)
-    is_traced = tracing or _leaves_this_process(x, compiling)
+    is_traced = tracing or leaves_this_process(x, compiling)
     if is_dtensor(x):
         return run_on_local_tensors(route, record, inputs, is_traced)
     if not training and running is not None:
@@ -54,7 +54,7 @@ def route(record: CallRecord, inputs: Inputs) -> Tensor:
     return y if activation is None else activate(y, *activation)
 
 
-def _leaves_this_process(x: Tensor, compiling: bool) -> bool:
+def leaves_this_process(x: Tensor, compiling: bool) -> bool:
     """Under export or make_fx, and on tensors that have only a shape, there is nothing to synchronise."""
     if compiling:
         return compat.is_exporting()
@@ -77,11 +77,8 @@ def _train_with_care(record: CallRecord, inputs: Inputs) -> Tensor:
         return handle_torch_function(batch_norm, operands, *operands)
     if compat.is_under_a_transform():
         check_transforms(record.state.identity, *inputs[:4])
-    if compat.dispatch_modes() and compat.saved_tensor_hooks(True) is not None:
-        # A selective checkpoint replays results by their order, and a recomputation lacks those of a first call.
-        with compat.without_dispatch_modes():
-            return train_eagerly(record, inputs)
-    return train_eagerly(record, inputs)
+    with compat.hidden_from_selective_checkpoints():
+        return train_eagerly(record, inputs)
 
 
 _train_outside_graph = compat.outside_graphs(_train_with_care)

@@ -17,12 +17,22 @@ from ..common.activation import activate, pull_back
 from ..common.inputs import Gradients, Inputs
 from ..step.base import Kept
 from ..step.passes.portable import beside
+from ..step.reducers.core import Reducer
 from ..step.reducers.device import DeviceReducer
 from ..step.reducers.host import HostReducer
 from .record import CallRecord
 
 
-class _GroupSum(torch.autograd.Function):
+def plain_reducer(like: Tensor) -> Reducer:
+    return (HostReducer if like.is_cpu else DeviceReducer)(like.dtype)
+
+
+def sum_over_group(first: Tensor, second: Tensor, record: CallRecord, direction: Direction) -> tuple[Tensor, Tensor]:
+    sums = plain_reducer(first).sum_over_group(record.envelope(direction), GradientSums(first, second))
+    return sums[0].to(first.dtype, copy=True), sums[1].to(first.dtype, copy=True)
+
+
+class GroupSum(torch.autograd.Function):
     """Two vectors summed over the group. Every rank's loss uses the sums, so the gradient is the same operation."""
 
     @staticmethod
@@ -30,14 +40,12 @@ class _GroupSum(torch.autograd.Function):
         ctx: Any, first: Tensor, second: Tensor, record: CallRecord, again: bool = False
     ) -> tuple[Tensor, Tensor]:
         ctx.record = record
-        envelope = record.envelope(Direction.SECOND_BACKWARD if again else Direction.BACKWARD_WITH_CREATE_GRAPH)
-        reducer = (HostReducer if first.is_cpu else DeviceReducer)(first.dtype)
-        sums = reducer.sum_over_group(envelope, GradientSums(first, second))
-        return sums[0].to(first.dtype, copy=True), sums[1].to(first.dtype, copy=True)
+        direction = Direction.SECOND_BACKWARD if again else Direction.BACKWARD_WITH_CREATE_GRAPH
+        return sum_over_group(first, second, record, direction)
 
     @staticmethod
     def backward(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
-        return (*_GroupSum.apply(first, second, ctx.record, True), None, None)
+        return (*GroupSum.apply(first, second, ctx.record, True), None, None)
 
 
 def differentiable_backward(
@@ -59,7 +67,7 @@ def differentiable_backward(
         drift = torch.zeros_like(mean)
     if needs_input:
         # The saved statistics are constants. Take them again as functions of x; about the saved mean nothing cancels.
-        totals = _GroupSum.apply(channels.sum(centred), channels.sum(centred * centred), record)
+        totals = GroupSum.apply(channels.sum(centred), channels.sum(centred * centred), record)
         drift, spread = (total / at_least_one(count) for total in totals)
         invstd = inverse_std(spread - drift * drift, record.eps)
     gain = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
@@ -79,7 +87,7 @@ def differentiable_backward(
     dx = None
     if needs_input:
         # The weight goes in before the sum, so that its second derivative is this rank's share too.
-        of_group = GradientSums(*_GroupSum.apply(sums.dy * gain, sums.dy_centred * gain, record))
+        of_group = GradientSums(*GroupSum.apply(sums.dy * gain, sums.dy_centred * gain, record))
         weighted = channels.keep(widen(dy)) * channels.spread(gain)
         factors = gradient_factors(of_group, count, invstd, invstd)
         dx = apply_gradient_factors(weighted, centred, drift, factors, channels).to(x.dtype)

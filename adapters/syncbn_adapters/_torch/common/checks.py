@@ -16,7 +16,7 @@ from syncbn_core.message import Identity
 from . import compat
 from .inputs import Inputs
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def is_recorded_by_xla(x: object) -> bool:
@@ -44,7 +44,7 @@ def check_inputs(layer: Identity, inputs: Inputs) -> None:
             f"{layer} expects input of shape (N, C, ...), got {len(shape)}D input of shape "
             f"{tuple(shape)}; add the batch axis"
         )
-    if x.dtype not in _DTYPES:
+    if x.dtype not in DTYPES:
         remedy = "cast it to float32, float64, bfloat16 or float16, as with .float()"
         if x.is_quantized:
             remedy = "call revert(model) before quantising it"

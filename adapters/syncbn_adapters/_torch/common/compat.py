@@ -202,6 +202,13 @@ def without_the_compiler() -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if CAN_COMPILE and "torch._dynamo" in sys.modules else nullcontext()
 
 
+def constant_in_graphs(function: _Function) -> _Function:
+    """As torch.compiler.assume_constant_result, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_in_graphs
 def let_graphs_take(subclass: type) -> bool:
     """For Dynamo to call as it traces. A graph's first run refuses every subclass, even one with ordinary memory."""
     from torch._functorch._aot_autograd import runtime_wrappers
@@ -210,10 +217,6 @@ def let_graphs_take(subclass: type) -> bool:
     if subclass not in handled:
         vars(runtime_wrappers)["HANDLED_TYPES"] = (*handled, subclass)
     return True
-
-
-# As torch.compiler.assume_constant_result, without importing Dynamo.
-let_graphs_take._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -260,6 +263,11 @@ def running_node_number() -> int | None:
 def is_checkpoint_frame(value: object) -> bool:
     """Whether it is the object that a non-reentrant checkpoint keeps from its forward pass to its recomputation."""
     return type(value) is getattr(torch.utils.checkpoint, "_CheckpointFrame", None)  # `checkpoints.py` proves it
+
+
+def hidden_from_selective_checkpoints() -> AbstractContextManager[object]:
+    """Such a checkpoint replays results by their order, and a recomputation lacks those of a first call."""
+    return without_dispatch_modes() if dispatch_modes() and saved_tensor_hooks(True) is not None else nullcontext()
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
@@ -339,6 +347,10 @@ def let_ddp_take(ours: type) -> None:
         original(replica, nn.ModuleList(layer for layer in others if not isinstance(layer, ours)))
 
     ddp._passing_sync_batchnorm_handle = check
+
+
+def group_named(name: str) -> Any:
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def group_count() -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import final
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -16,13 +16,21 @@ from .portable import PortablePasses
 
 
 def take_moments(x: Tensor, mask: Tensor | None) -> Tensor:
+    return sums_about_the_mean(x, Channels(x, 1, mask))
+
+
+def sums_about_the_mean(x: Tensor, channels: Any) -> Tensor:
     """Three rows: a rough mean, and the sums of d and d**2 for d = x - that mean. The last two take one pass."""
-    channels = Channels(x, 1, mask)
     x = channels.keep(widen(x))
     total = channels.sum(x)
     centre = total / at_least_one(channels.count(total))
     offsets = channels.keep(x - channels.spread(centre))
     return torch.stack([centre, channels.sum(offsets), channels.sum(offsets * offsets)])
+
+
+def moments_of_sums(count: Tensor | int, centre: Tensor, offsets: Tensor, squares: Tensor) -> Moments:
+    offset = offsets / at_least_one(count)
+    return Moments(count, centre + offset, (squares - offset * offsets).clamp(min=0))
 
 
 def normalize(x: Tensor, mask: Tensor | None, statistics: Statistics, bias: Tensor | None) -> Tensor:
@@ -40,11 +48,8 @@ class KnownMoments(PortablePasses):
         self._rows = rows.double() if has_float64(rows) else rows
 
     def moments(self, x: Tensor, mask: Tensor | None) -> Moments:
-        count = x.numel() // x.shape[1] if mask is None else mask.sum()
-        centre, offsets, squares = self._rows
-        self._offset = offsets / at_least_one(count)
-        return Moments(count, centre + self._offset, (squares - self._offset * offsets).clamp_(min=0))
+        return moments_of_sums(x.numel() // x.shape[1] if mask is None else mask.sum(), *self._rows)
 
     def remainder(self, x: Tensor, mask: Tensor | None, moments: Moments) -> Tensor:
-        remainder: Tensor = self._rows[0] - moments.mean + self._offset
+        remainder: Tensor = self._rows[0] - moments.mean + self._rows[1] / at_least_one(moments.count)
         return remainder

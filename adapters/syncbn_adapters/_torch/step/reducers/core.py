@@ -12,7 +12,7 @@ from torch import Tensor
 from syncbn_core import GradientSums, Moments, merge_moments, reduce_gradient_sums, update_running_stats
 from syncbn_core.arrays import Array, cast, namespace
 from syncbn_core.backward import GradientFactors, gradient_factors
-from syncbn_core.message import read_gradient_sums, read_moments
+from syncbn_core.message import VECTORS, read_gradient_sums, read_moments
 from syncbn_core.moments import cumulative_momentum, inverse_std, is_usable
 
 from ...._sync.group import Envelope
@@ -62,6 +62,15 @@ class Reducer(ABC):
         if not envelope.group.alone:
             moments = merge_moments(read_moments(self._exchange(envelope, *moments), len(moments.mean)))
         return moments, moments.mean - cast(moments.mean, namespace(moments.mean).float32)
+
+    def merge_by_channel(self, envelope: Envelope, own: Tensor, channels: int) -> Moments:
+        """`own` is a message's two vectors. End to end they hold each channel's count, then the means, then M2."""
+        zero, *vectors = self._own(0, *own)
+        xp, is_alone = namespace(vectors[0]), envelope.group.alone
+        rows = xp.concatenate(vectors)[None] if is_alone else self._exchange(envelope, zero, *vectors)[:, VECTORS:]
+        with np.errstate(all="ignore"):
+            merged = merge_moments(Moments(*(rows[:, n * channels : (n + 1) * channels] for n in range(3))))
+        return Moments(*map(self._tensor, merged))
 
     def _move(self, running: Running, moments: Moments) -> None:
         counter, momentum = running.counter, running.momentum

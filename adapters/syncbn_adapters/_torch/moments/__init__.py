@@ -1,0 +1,1 @@
+"""`moments`: the layer's exchange by itself, for other norms."""

@@ -1,0 +1,83 @@
+"""`moments` as torch.compile sees it: traced passes around two exchanges, which keep their order as the layer's do."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..call import compiled, operators, partitioning
+from ..common import compat
+from . import local
+from .exchange import Caller, add_up, as_inputs, merge
+
+_REVISION = compiled.revision_with(sys.modules[__name__], local)
+callers: list[Callable[[], Caller]] = []  # a graph holds a place in this list
+
+
+def _merge(
+    sums: Tensor, turn: Tensor, caller: int, shape: list[int], needs_grad: bool, may_sync: bool
+) -> tuple[Tensor, Tensor]:
+    record = operators.begin_in_graph(callers[caller]().state(shape), as_inputs(sums, sums.shape[1]))
+    record.synced &= may_sync
+    return merge(record, sums, needs_grad), operators.receipt_of(record)
+
+
+def _add_up(upstream: Tensor, after: Tensor | None, receipt: Tensor) -> tuple[Tensor, Tensor]:
+    record = operators.resume(receipt, as_inputs(upstream, upstream.shape[1]))
+    with torch.no_grad():
+        return add_up(record, upstream).clone(), torch.empty_like(receipt)
+
+
+class _Attach(torch.autograd.Function):
+    """Gives the rows their history."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor | None, rows: Tensor, receipt: Tensor, *rest: Any) -> Tensor:
+        ctx.dims, ctx.is_absent = rest
+        ctx.save_for_backward(x, mask, rows, receipt)
+        return rows.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, mask, rows, receipt = ctx.saved_tensors
+        upstream, chain = torch.zeros_like(upstream[:2]) if ctx.is_absent else upstream[:2], compiled.backward_chain()
+        sums, chain[compiled.TOKEN] = torch.ops.syncbn.add_up(upstream, chain.get(compiled.TOKEN), receipt)
+        compat.never_drop(torch.ops.syncbn.keep.default)
+        torch.ops.syncbn.keep(chain[compiled.TOKEN])
+        return local.input_gradient(x, local.Axes(x, ctx.dims, mask), rows[0], rows[2], sums), *[None] * 5
+
+
+_CALL = "Tensor(a!) turn, int caller, SymInt[] shape, bool needs_grad, bool may_sync"
+operators.define(
+    f"merge_moments(Tensor sums, {_CALL}) -> (Tensor, Tensor)",
+    _merge,
+    lambda sums, turn, *_: (sums.new_empty((3, sums.shape[1])), turn.new_empty(3)),
+)
+operators.define(
+    "add_up(Tensor upstream, Tensor? after, Tensor receipt) -> (Tensor, Tensor)",
+    _add_up,
+    lambda upstream, after, receipt: (upstream.new_empty(upstream.shape), torch.empty_like(receipt)),
+)
+compiled.define(
+    f"measure_moments(int revision, Tensor sums, {_CALL}) -> (Tensor, Tensor)",
+    lambda revision, *call: partitioning.kept(torch.ops.syncbn.merge_moments, *call),
+)
+compiled.define(
+    "attach(Tensor x, Tensor? mask, Tensor rows, Tensor receipt, int[] dims, bool is_absent) -> Tensor", _Attach.apply
+)
+
+
+def moments_in_graph(
+    x: Tensor, mask: Tensor | None, dims: list[int], caller: int, may_sync: bool, is_absent: bool
+) -> Tensor:
+    axes, needs_grad = local.Axes(x, dims, mask), x.requires_grad and torch.is_grad_enabled()
+    call = operators.TURN, caller, axes.remaining, needs_grad, may_sync
+    rows, receipt = torch.ops.syncbn.measure_moments(_REVISION, local.take_sums(x.detach(), axes), *call)
+    attached: Tensor = torch.ops.syncbn.attach(x, mask, rows, receipt, dims, is_absent)
+    return attached
