@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 import pytest
+import torch
 
 from tests.contract.test_exactness import (
     test_a_constant_channel_gives_the_bias,
@@ -36,6 +37,14 @@ from tests.contract.test_traffic import (
     test_training_mode_under_no_grad_and_inference_mode,
 )
 from tests.contract.test_uneven import test_an_absent_rank_counts_for_nothing
+from tests.rig.moments import check_moments, parts
+from tests.rig.oracle import AT_LARGE_MEAN
 
 DRIVERS = [f"tests.custom_device.{name}_driver" for name in ("carried", "staged", "backend")]
 pytestmark = pytest.mark.sweep("transport")
+
+
+def test_moments_in_float32(job):
+    tensors = parts(job, lambda rank: (20 * rank, 3), torch.float32, 1e4)
+    check_moments(job, tensors, 0, [torch.rand(x.shape) < 0.8 for x in tensors], tolerance=AT_LARGE_MEAN)
+    check_moments(job, parts(job, lambda rank: (2, 5, rank + 1), torch.bfloat16), (0, 2))

@@ -3,8 +3,10 @@
 import torch
 from torch import nn
 
+import syncbn
 from syncbn_adapters import xla
 from tests.contract.test_uneven import under
+from tests.rig.moments import check_moments, parts
 from tests.rig.oracle import assert_close, check_step, make_batch, randomise
 
 
@@ -31,3 +33,11 @@ def test_recalibrate_with_different_numbers_of_batches(replica):
     variance, mean = torch.var_mean(torch.cat([x for own in data for x in own]).double(), (0, 2))
     assert_close(layer.running_mean, mean, 2e-5)
     assert_close(layer.running_var, variance, 2e-5)
+
+
+def test_moments_and_a_layer_through_the_front_door(replica):
+    tensors = parts(replica, lambda _: (4, 3), torch.float32)
+    masks = [make_batch(rank, (4, 1, 3), masked=True).mask for rank in replica.everyone]
+    check_moments(replica, tensors, 0, masks, call=syncbn.moments)
+    layer = randomise(syncbn.SyncBatchNorm(3)).to(replica.device)
+    check_step(replica, layer, [make_batch(rank, (3, 3, 4)) for rank in replica.everyone])
