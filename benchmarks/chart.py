@@ -1,13 +1,14 @@
-"""The headline chart: time as a multiple of plain batch norm's."""
+"""The manual's charts, in which everything is a multiple of plain batch norm's."""
 
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .figures import FLOOR, SYNCBN, Rows, ratio
+from .figures import FAIRSCALE, FLOOR, FUSED, PLAIN, RECOMPUTED, SYNCBN, Row, Rows, ratio
 
 _SERIES = (
     ("syncbn, pages kept", SYNCBN, "kept", "#1b7f5c"),
@@ -37,3 +38,27 @@ def save_chart(rows: Rows, path: Path, source: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=9)
     figure.savefig(path, dpi=120, metadata={"Source": source})
+
+
+def save_gain_chart(networks: Sequence[Row], layers: Row, path: Path, source: str) -> None:
+    """The README's: the memory of whole `networks`, and the time of `layers` beside another library's."""
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    memory, time = figure.subplots(1, 2, width_ratios=[3, 2])
+    for offset, name, label, colour in ((-0.2, FUSED, "fuse", "#8fc7b2"), (0.2, RECOMPUTED, "recompute", "#1b7f5c")):
+        ratios = [row["held_mb"][name] / row["held_mb"][PLAIN] for row in networks]
+        memory.barh([place + offset for place in range(len(networks))], ratios, 0.4, color=colour, label=label)
+    memory.set_yticks(range(len(networks)), [row["work"] for row in networks])
+    memory.set_title("Memory held for backward", size=11)
+    figure.legend(loc="outside lower left", ncols=2, frameon=False)
+    names = [SYNCBN, FAIRSCALE]
+    time.barh(names, [ratio(layers, name) for name in names], 0.4, color=["#2b6cb0", "#b0b0b0"])
+    time.set_title("Time of ResNet-50's norm layers", size=11)
+    for axes in (memory, time):
+        for bars in axes.containers:
+            axes.bar_label(bars, fmt="%.2f", padding=3, size=9, bbox={"color": "white", "pad": 0.5})
+        axes.axvline(1, color="black", linewidth=1, linestyle="--", zorder=0)
+        axes.set_xlabel("1 = no synchronisation; 2 CPU ranks")
+        axes.invert_yaxis()
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110, metadata={"Source": source})

@@ -8,12 +8,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .chart import save_chart
+from .chart import save_chart, save_gain_chart
 from .figures import (
     ALLOCATOR_TITLES,
     FAIRSCALE,
     FLOOR,
-    OVER_GLOO,
     SYNCBN,
     Rows,
     compiled_table,
@@ -25,7 +24,7 @@ from .figures import (
 
 ROOT = Path(__file__).parents[1]
 RESULTS, CHART = ROOT / "docs/performance.json", ROOT / "docs/performance.png"
-NETWORKS = ROOT / "docs/networks.json"
+NETWORKS, GAIN_CHART = ROOT / "docs/networks.json", ROOT / "docs/gain.png"
 PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
 
 _HEADLINE = ("nchw", "channels-last", "channels-last-bf16", "small", "fixed-cost", "masked", "ddp")
@@ -45,11 +44,15 @@ def _summary(rows: Rows) -> str:
     return markdown(["Work", *ALLOCATOR_TITLES.values(), "Memory floor, pages kept"], lines)
 
 
-def _transports(rows: Rows) -> str:
-    ours, gloo, fairscale = (ratio(rows["transports"]["kept"], name) for name in (SYNCBN, OVER_GLOO, FAIRSCALE))
+def _speed(rows: Rows) -> str:
+    names = "transports", "channels-last", "fixed-cost", "ddp"
+    nchw, channels_last, tiny, step = (ratio(rows[name]["kept"], SYNCBN) for name in names)
+    fairscale = ratio(rows["transports"]["kept"], FAIRSCALE)
     return (
-        f"With pages kept, ResNet-50's layers take {ours:.2f} times plain's time through shared memory and {gloo:.2f} "
-        f"over Gloo alone;\nfairscale's synchronised layer takes {fairscale:.2f}."
+        f"On two CPU ranks of one node, ResNet-50's norm layers take {nchw:.2f} times as long as unsynchronised ones, "
+        f"and {channels_last:.2f} times\nin channels-last. fairscale's synchronised layer, over Gloo, takes "
+        f"{fairscale:.2f} times as long. Tiny layers cost more than plain\nones ({tiny:.2f}), and a whole step, which "
+        f"is mostly convolutions, changes little ({step:.2f})."
     )
 
 
@@ -61,7 +64,7 @@ def with_figures(page: str, results: dict[str, Any]) -> str:
         "summary": _summary(rows),
         "networks": f"{network_table(networks['rows'].values())}\n\nMeasured on: {networks['hardware']}.",
         "compiled": compiled_table(rows["compiled"]["kept"]),
-        "transports": _transports(rows),
+        "speed": _speed(rows),
         "all-rows": full_table(rows),
     }
     return _BLOCK.sub(lambda found: f"{found[1]}\n{blocks[found[2]]}\n\n{found[3]}", page)
@@ -80,6 +83,9 @@ def main() -> None:
     for page, text in pages.items():
         page.write_text(text, encoding="utf-8")
     save_chart(_headline(results["rows"]), CHART, digest(results))
+    networks = json.loads(NETWORKS.read_text(encoding="utf-8"))
+    layers = results["rows"]["transports"]["kept"]
+    save_gain_chart(list(networks["rows"].values()), layers, GAIN_CHART, digest(results) + digest(networks))
 
 
 if __name__ == "__main__":

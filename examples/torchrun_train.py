@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from syncbn_adapters.torch_distributed import convert, revert
+from syncbn import convert, revert
 
 
 def make_batch(size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:

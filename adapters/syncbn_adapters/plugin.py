@@ -1,8 +1,8 @@
 """Synchronised batch norm over a runtime of your own, from a rank, a size and an allgather.
 
 job = Job(comm.rank, comm.size, comm.allgather)
-syncbn = adapter("mpi", lambda: job)
-model = syncbn.convert(model)
+over_mpi = adapter("mpi", lambda: job)
+model = over_mpi.convert(model)
 """
 
 from __future__ import annotations

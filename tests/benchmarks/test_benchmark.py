@@ -24,12 +24,14 @@ def results():
 def test_the_manual_shows_the_stored_figures(page, results):
     text = page.read_text(encoding="utf-8")
     assert publish.with_figures(text, results) == text, STALE
-    results["rows"]["nchw"]["kept"]["results"]["syncbn"]["median_ms"] *= 2
+    results["rows"]["channels-last"]["kept"]["results"]["syncbn"]["median_ms"] *= 2
     assert publish.with_figures(text, results) != text
 
 
 def test_the_chart_was_drawn_from_the_stored_figures(results):
     assert publish.digest(results).encode() in publish.CHART.read_bytes(), STALE
+    both = publish.digest(results) + publish.digest(json.loads(publish.NETWORKS.read_text(encoding="utf-8")))
+    assert both.encode() in publish.GAIN_CHART.read_bytes(), STALE
 
 
 def test_the_stored_figures_cover_every_row(results):

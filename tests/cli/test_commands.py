@@ -4,18 +4,15 @@ import functools
 import json
 import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from syncbn_adapters import _cli
 from syncbn_adapters._cli import check, start
 from tests.rig.cluster import ROOT, clean_environment
+from tests.rig.command import SYNCBN
 from tests.rig.torchrun import torchrun
-
-SYNCBN = str(Path(sys.executable).with_name("syncbn"))
 
 
 def test_the_example():

@@ -1,56 +1,14 @@
-"""`syncbn run`, on scripts that know nothing of it."""
+"""`syncbn run`, on scripts that know nothing of it. tests/install runs whole jobs."""
 
 import json
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 
-from tests.rig.cluster import ROOT, clean_environment
-from tests.rig.oracle import assert_close
-from tests.rig.torchrun import launchers
+from tests.rig.command import SYNCBN, run
 
-SYNCBN = str(Path(sys.executable).with_name("syncbn"))
-UNCHANGED = Path(__file__).with_name("unchanged.py")
 NOTHING = "syncbn: took over nothing"
-
-
-def run(*command, cwd, **variables):
-    (cwd / "temporary").mkdir(exist_ok=True)
-    environment = clean_environment(CUDA_VISIBLE_DEVICES="", TMPDIR=str(cwd / "temporary"), **variables)
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=200)
-    assert not list((cwd / "temporary").glob("syncbn*"))
-    return done
-
-
-def said(done):
-    return [line for line in done.stderr.splitlines() if line.startswith("syncbn")]
-
-
-def test_torchs_layer_under_torchrun_and_fused_in_spawned_workers(tmp_path):
-    assert "syncbn" not in UNCHANGED.read_text()
-    results = []
-    for command, line in [
-        ([*launchers([2])[0], "-m", "syncbn", "run", UNCHANGED, "torchrun"], "took over 4 x"),
-        ([SYNCBN, "run", "--fuse", UNCHANGED, "spawn"], "took over and fused 4 x"),
-    ]:
-        done = run(*command, cwd=tmp_path, PYTHONPATH=str(ROOT))
-        assert done.returncode == 0, done.stderr
-        assert said(done) == [f"syncbn: {line} torch.nn.SyncBatchNorm, in a job of 2 ranks."]
-        results.append([torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)])
-    for whole, fused in zip(*results):
-        assert fused["held"] < 0.75 * whole["held"]
-        for ours, expected in zip(fused["gradients"], whole["gradients"]):
-            assert_close(ours, expected, 1e-12)
-
-
-def test_forked_workers(tmp_path):
-    done = run(SYNCBN, "run", UNCHANGED, "fork", cwd=tmp_path, PYTHONPATH=str(ROOT))
-    assert done.returncode == 0, done.stderr
-    assert said(done) == ["syncbn: took over 4 x torch.nn.SyncBatchNorm, in a job of 2 ranks."]
 
 
 @pytest.mark.parametrize("target", [["folder/script.py"], ["-m", "folder.script"], ["folder"]])

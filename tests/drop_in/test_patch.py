@@ -1,4 +1,4 @@
-"""`syncbn.patch()` on torch's layer. tests/cli runs whole scripts, and tests/runtimes/launched the other layers."""
+"""`syncbn.patch()` on torch's layer. tests/install runs whole scripts, and tests/runtimes the other layers."""
 
 import copy
 import io

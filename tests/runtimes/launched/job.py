@@ -7,7 +7,6 @@ from pathlib import Path
 from tests.rig.cluster import ROOT, clean_environment
 
 ISOLATE = str(ROOT / "tests/runtimes/isolate")
-SYNCBN = str(Path(sys.executable).with_name("syncbn"))
 
 
 def node_sizes(layout):

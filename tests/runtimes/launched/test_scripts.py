@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from tests.rig.cluster import ROOT
-from tests.runtimes.launched.job import SYNCBN, module_command, run_command, run_job
+from tests.rig.command import SYNCBN
+from tests.runtimes.launched.job import module_command, run_command, run_job
 
 
 def runtime_of(driver):

@@ -9,8 +9,8 @@ import timm
 import torch
 
 import syncbn
-from tests.cli.test_run import SYNCBN, run, said
 from tests.rig.cluster import ROOT
+from tests.rig.command import SYNCBN, run, said
 from tests.rig.oracle import assert_close, make_batch
 from tests.rig.torchrun import launchers
 
