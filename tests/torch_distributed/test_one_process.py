@@ -34,6 +34,7 @@ def test_the_public_names():
         "fuse",
         "masked",
         "merge_running_stats",
+        "moments",
         "recalibrate",
         "revert",
         "timings",
