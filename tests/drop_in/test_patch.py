@@ -84,6 +84,17 @@ def test_a_method_beside_forward_synchronises_too(job):
         check_step(job, randomise(layer), unequal_batches(job), call=layer.another_way_in)
 
 
+def test_such_a_method_synchronises_within_another_layers_forward(job):
+    class Parent(nn.BatchNorm2d):
+        def forward(self, x):
+            super().forward(x.detach())
+            return self.child.another_way_in(x)
+
+    parent = Parent(3)
+    parent.child = randomise(CallsSuperOfSync(3))
+    check_step(job, job.api.convert(parent).child, unequal_batches(job), call=parent)
+
+
 @pytest.mark.compiles
 def test_subclasses_compile_whole(job):
     with syncbn.patch():

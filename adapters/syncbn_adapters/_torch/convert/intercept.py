@@ -102,8 +102,8 @@ def _counter(layer: SyncBatchNorm) -> Tensor:
 
 def stock_forward(layer: SyncBatchNorm, input: Tensor) -> Tensor:
     """What such a subclass's `super().forward` reaches: torch's, but leaving momentum=None to the interception."""
-    if not any(isinstance(mode, _Interception) for mode in function_modes()):  # another of its methods was called
-        return SyncBatchNorm.forward(layer, input)
+    if not any(isinstance(mode, _Interception) and mode.layer is layer for mode in function_modes()):
+        return SyncBatchNorm.forward(layer, input)  # the call has not come through the layer's own forward
     check_input_dim(layer, input)
     tracked = layer.track_running_stats or not layer.training
     mean, var = (layer.running_mean, layer.running_var) if tracked else (None, None)
