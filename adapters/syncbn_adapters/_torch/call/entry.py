@@ -80,5 +80,5 @@ def _stand_in(record: CallRecord, inputs: Inputs, expects_no_gradient: bool) -> 
     y = torch.where(y.isfinite(), y, 0)
     if not expects_no_gradient:
         return y
-    named = None if record.in_graph or is_recorded_by_xla(x) else record.state.identity
+    named = None if record.in_graph else record.state.identity
     return y + zeros_that_expect_no_gradient(y, x, weight, named)

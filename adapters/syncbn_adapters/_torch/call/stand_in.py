@@ -16,6 +16,7 @@ from torch import Tensor
 from syncbn_core import SyncError
 from syncbn_core.message import Identity
 
+from ..common.checks import is_recorded_by_xla
 from .modes import Absence, this_thread
 
 _READING_AHEAD = "Put whatever reads ahead inside, as in until_all_done(prefetch(loader))."
@@ -85,10 +86,10 @@ class _ExpectNoGradient(torch.autograd.Function):
 
 
 def zeros_that_expect_no_gradient(like: Tensor, x: Tensor, weight: Tensor | None, layer: Identity | None) -> Tensor:
-    """Without a `layer` to name, for a graph that the host cannot read, the check gives NaN in place of an error.
+    """Without a `layer` to name, and on XLA, the host cannot read the graph, so the check gives NaN and no error.
 
     It hangs on the weight where it can, so that a pass for the input's gradient alone, as in an attack, is spared.
     """
     leaf = weight if weight is not None and weight.requires_grad else x
-    zeros: Tensor = _ExpectNoGradient.apply(leaf, like, layer)
+    zeros: Tensor = _ExpectNoGradient.apply(leaf, like, None if is_recorded_by_xla(x) else layer)
     return zeros

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,13 +15,26 @@ from . import local
 from .exchange import Caller, add_up, as_inputs, merge
 
 _REVISION = compiled.revision_with(sys.modules[__name__], local)
-callers: list[Callable[[], Caller]] = []  # a graph holds a place in this list
+_callers: list[tuple[Any, ...]] = []  # the arguments of `_find_caller`; a graph holds a place in this list
+
+
+def _find_caller(adapter: Any, scope: object, group_name: str | None, name: object) -> Caller:
+    """At each call, as a graph may outlast its job."""
+    return Caller.of(adapter, scope, None if group_name is None else compat.group_named(group_name), name)
+
+
+@compat.constant_in_graphs
+def place_of_caller(*who: Any) -> int:
+    _find_caller(*who)  # refuses bad arguments
+    if who not in _callers:
+        _callers.append(who)
+    return _callers.index(who)
 
 
 def _merge(
     sums: Tensor, turn: Tensor, caller: int, shape: list[int], needs_grad: bool, may_sync: bool
 ) -> tuple[Tensor, Tensor]:
-    record = operators.begin_in_graph(callers[caller]().state(shape), as_inputs(sums, sums.shape[1]))
+    record = operators.begin_in_graph(_find_caller(*_callers[caller]).state(shape), as_inputs(sums, sums.shape[1]))
     record.synced &= may_sync
     return merge(record, sums, needs_grad), operators.receipt_of(record)
 

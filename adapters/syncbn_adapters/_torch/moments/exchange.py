@@ -21,9 +21,10 @@ from syncbn_core.settings import read_settings
 from ..call.profiling import profiled
 from ..call.record import CallRecord
 from ..call.second_order import GroupSum, plain_reducer, sum_over_group
-from ..call.state import LayerState
+from ..call.state import LayerState, describe_group
 from ..common.inputs import Inputs
 from ..common.layout import has_float64
+from ..layer.module import SyncBatchNorm
 from ..step.passes.traced import moments_of_sums
 
 _DIRECTIONS = Direction.MOMENTS, Direction.RECOMPUTED_MOMENTS
@@ -35,6 +36,12 @@ class Caller(NamedTuple):
     scope: Scope | None
     given: UsersGroup | None
     name: str | None
+
+    @classmethod
+    def of(cls, adapter: type[SyncBatchNorm], scope: object, process_group: object, name: object) -> Caller:
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"moments got name={name!r}; pass a string")
+        return cls(adapter._runtime, *describe_group(adapter._runtime, scope, process_group), name)
 
     def describe(self, shape: list[int]) -> str:
         return f"{MOMENTS_PREFIX}{'' if self.name is None else f'{self.name!r} '}of shape {shape}"

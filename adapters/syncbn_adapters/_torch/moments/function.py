@@ -17,7 +17,6 @@ from ..call.modes import Absence, Block, Unsynced, innermost, this_thread
 from ..call.record import begin
 from ..call.route import leaves_this_process
 from ..call.stand_in import StandIn, zeros_that_expect_no_gradient
-from ..call.state import describe_group
 from ..common import compat
 from ..common.checks import DTYPES, check_transforms, is_dtensor, is_recorded_by_xla
 from ..layer.module import SyncBatchNorm
@@ -27,9 +26,7 @@ from .exchange import Caller, as_inputs
 from .local import Axes, take_sums
 
 if compat.CAN_COMPILE:
-    from .compiled import callers, moments_in_graph
-
-_places: dict[object, int] = {}  # in `callers`
+    from .compiled import moments_in_graph, place_of_caller
 
 
 def moments(
@@ -59,18 +56,12 @@ def moments(
         rows = torch.stack([own.mean, own.variance, own.count])
     elif compiling and compat.CAN_COMPILE and not is_recorded_by_xla(x) and _has_a_name(process_group):
         group_name = None if process_group is None else process_group.group_name
-        rows = _in_graph(x, mask, dims, _place_of_caller(adapter, scope, group_name, name))
+        rows = _in_graph(x, mask, dims, place_of_caller(adapter, scope, group_name, name))
     else:
-        rows = (_outside_graph if compiling else _eagerly)(x, mask, dims, who)
+        rows = (_outside_graph if compiling else _eagerly)(x, mask, dims, axes.remaining, who)
     # Copies, which the caller may change in place.
     mean, variance, count = (row.reshape(axes.remaining).clone() for row in (rows[0], rows[1], rows[2].detach()))
     return mean, variance, count
-
-
-def _caller(adapter: type[SyncBatchNorm], scope: object, process_group: object, name: object) -> Caller:
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"moments got name={name!r}; pass a string")
-    return Caller(adapter._runtime, *describe_group(adapter._runtime, scope, process_group), name)
 
 
 def _has_a_name(process_group: object) -> bool:
@@ -78,30 +69,15 @@ def _has_a_name(process_group: object) -> bool:
     return process_group is None or isinstance(process_group, torch.distributed.ProcessGroup)
 
 
-@compat.constant_in_graphs
-def _place_of_caller(adapter: type[SyncBatchNorm], scope: object, group_name: str | None, name: object) -> int:
-    def find() -> Caller:
-        """Each time, as a graph may outlast its job."""
-        return _caller(adapter, scope, None if group_name is None else compat.group_named(group_name), name)
-
-    find()
-    key = adapter, scope, group_name, name
-    if key not in _places:
-        _places[key] = len(callers)
-        callers.append(find)
-    return _places[key]
-
-
-def _eagerly(x: Tensor, mask: Tensor | None, dims: list[int], who: tuple[Any, ...]) -> Tensor:
-    shape = Axes(x, dims, mask).remaining
-    state = _caller(*who).state(shape)
+def _eagerly(x: Tensor, mask: Tensor | None, dims: list[int], shape: list[int], who: tuple[Any, ...]) -> Tensor:
+    state = Caller.of(*who).state(shape)
     if compat.is_under_a_transform():
         check_transforms(state.identity, x)
     record, blocks = begin(state, as_inputs(x, math.prod(shape)))
     arguments = x, _nothing(x) if record.absent else mask, dims, record, x.requires_grad and torch.is_grad_enabled()
     with compat.hidden_from_selective_checkpoints():
         rows = EagerMoments.apply(*arguments)
-    return _guarded(rows, x, blocks, None if is_recorded_by_xla(x) else state.identity)
+    return _guarded(rows, x, blocks, state.identity)
 
 
 _outside_graph = compat.outside_graphs(_eagerly)
