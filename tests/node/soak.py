@@ -52,7 +52,7 @@ def pause(own):
     """Pauses that end while the peers yield, while they sleep, and after they have checked on this rank."""
     chance = own.random()
     if chance < 0.01:
-        time.sleep(0.12 if chance < 0.00001 else own.uniform(0, 0.003 if chance < 0.001 else 0.0002))
+        time.sleep(0.12 if chance < 0.00001 else own.uniform(0, 0.03 if chance < 0.0003 else 0.0002))
 
 
 def run_stage(member, seed, rounds):

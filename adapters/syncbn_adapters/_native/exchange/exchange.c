@@ -17,8 +17,9 @@
 #endif
 
 /* Nanoseconds into a wait. Yielding costs a rank with its own core almost nothing and spares it a wake-up, while a
- * rank that shares its core hands it to the peer that it waits for. */
-enum { SPIN_UNTIL = 2000, YIELD_UNTIL = 1000000, RETURN_AT = 100000000 };
+ * rank that shares its core hands it to the peer that it waits for. A large convolution leaves ranks milliseconds
+ * apart, and one that slept through that would be the late one at the next layer. */
+enum { SPIN_UNTIL = 2000, YIELD_UNTIL = 20000000, RETURN_AT = 100000000 };
 
 /* But a yield to other work, such as a data loader, loses a whole time slice, whereas a sleeper is woken ahead of that
  * work. So a slow yield suspends yielding for a multiple of the time lost, and the spin is longer meanwhile. */

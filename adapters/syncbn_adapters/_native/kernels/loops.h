@@ -15,6 +15,13 @@ INLINE vector TYPED(read)(const void *array, size_t at, size_t count)
     return TYPED(load)((const element *)array + at, count);
 }
 
+/* The same, for an array that a pass runs through. */
+INLINE vector TYPED(read_on)(const void *array, size_t at, size_t count)
+{
+    fetch_ahead((const element *)array + at);
+    return TYPED(read)(array, at, count);
+}
+
 INLINE vector TYPED(broadcast)(real value) { return value - (vector){0}; }
 
 /* One number for each column (or channel) of a tile. */

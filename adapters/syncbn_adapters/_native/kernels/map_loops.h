@@ -51,11 +51,11 @@ INLINE TYPED(LaneFactors) TYPED(strip_factors)(const TYPED(Factors) *factors, si
 /* Backward takes z from here too, and so finds each value on the same side of a kink. */
 INLINE vector TYPED(affine)(Mapping mapping, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, words keep)
 {
-    vector value = (TYPED(read)(in.x, at, count) - by.centre) * by.scale + by.shift;
+    vector value = (TYPED(read_on)(in.x, at, count) - by.centre) * by.scale + by.shift;
     if (mapping == MAP_GRADIENT)
-        value += TYPED(read)(in.dy, at, count) * by.dy_scale;
+        value += TYPED(read_on)(in.dy, at, count) * by.dy_scale;
     value = (vector)((words)value & keep);
-    return mapping == MAP_FUSED && in.residual ? value + TYPED(read)(in.residual, at, count) : value;
+    return mapping == MAP_FUSED && in.residual ? value + TYPED(read_on)(in.residual, at, count) : value;
 }
 
 INLINE void TYPED(apply)(Mapping mapping, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, words keep,

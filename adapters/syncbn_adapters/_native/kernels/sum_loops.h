@@ -8,20 +8,18 @@ typedef struct {
 INLINE void TYPED(accumulate)(Summand summand, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, words keep,
                               Activation activation, TYPED(Totals) *totals)
 {
-    if (summand == SUM_CENTRED) /* With two inputs in flight it gains nothing. */
-        fetch_ahead((const element *)in.x + at);
-    vector centred = (vector)((words)(TYPED(read)(in.x, at, count) - by.centre) & keep);
+    vector centred = (vector)((words)(TYPED(read_on)(in.x, at, count) - by.centre) & keep);
     if (count < LANES)
         centred = (vector)((words)centred & first_words(count * sizeof(real) / 4));
-    vector term = summand == SUM_CENTRED ? centred : TYPED(read)(in.dy, at, count);
+    vector term = summand == SUM_CENTRED ? centred : TYPED(read_on)(in.dy, at, count);
     if (summand == SUM_SILU) { /* as constants, so that the choices below are made by the compiler */
         activation.kind = SILU;
         in.y = in.residual = NULL;
     }
     if (summand >= SUM_PULLED_BACK) {
-        vector z = in.y ? TYPED(read)(in.y, at, count) : TYPED(affine)(MAP_FUSED, in, at, count, by, keep);
+        vector z = in.y ? TYPED(read_on)(in.y, at, count) : TYPED(affine)(MAP_FUSED, in, at, count, by, keep);
         TYPED(store)((element *)in.out + at, count, TYPED(pull_back)(activation, z, term));
-        term = TYPED(read)(in.out, at, count); /* as rounded, since the next pass subtracts its mean from that */
+        term = TYPED(read_on)(in.out, at, count); /* as rounded, since the next pass subtracts its mean from that */
     }
     if (summand != SUM_CENTRED)
         term = (vector)((words)term & keep);

@@ -27,8 +27,9 @@ typedef uint64_t double_words __attribute__((vector_size(VECTOR_BYTES)));
 
 enum { WORDS = VECTOR_BYTES / 4 };
 
-/* The hardware's prefetcher stops at the end of each page. A hint never faults, so it may point past the array. */
-INLINE void fetch_ahead(const void *address) { __builtin_prefetch((const void *)((uintptr_t)address + 1024)); }
+/* The hardware's prefetcher stops at the end of each page. A hint never faults, so it may point past the array.
+ * It is for the second level of the cache, which can have more lines on their way than the first. */
+INLINE void fetch_ahead(const void *address) { __builtin_prefetch((const void *)((uintptr_t)address + 2048), 0, 2); }
 
 /* All ones in the first `count` lanes. */
 INLINE words first_words(size_t count)
