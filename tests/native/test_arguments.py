@@ -20,10 +20,11 @@ SIGNATURES = {
     "normalize": [*SHARED, OUTPUT],
     "backward": [*SHARED, "peers", OUTPUT, "dy", "dz", "dx", "dweight", "dbias"],
     "checksum": ["layout", "threads", "y"],
+    "copy_bias": ["layout", "bias", "copy"],
 }
 TENSORS = {
     **dict.fromkeys(["x", "y", "residual", "dy", "dz", "dx"], (SHAPE, np.float32)),
-    **dict.fromkeys(["weight", "bias", "running_mean", "running_var", "dweight", "dbias"], (3, np.float32)),
+    **dict.fromkeys(["weight", "bias", "running_mean", "running_var", "dweight", "dbias", "copy"], (3, np.float32)),
     "mask": ((2, 4), np.uint8),
     "statistics": ((5, 3), np.float64),
     "counter": (1, np.int64),
@@ -57,9 +58,9 @@ def test_bad_layouts(name):
         call.refuses(ValueError, "layout", layout=(*sizes, *dtypes))
     for layout in [(*SHAPE, 4, 0, 0, 0, 0), (*SHAPE, 0, 0, 0, 0, 4), (*SHAPE, -1, 0, 0, 0, 0)]:
         call.refuses(ValueError, "layout", layout=layout)
-    for threads in [0, -1, 10**6]:
+    for threads in [0, -1, 10**6] if "threads" in SIGNATURES[name] else []:
         call.refuses(ValueError, "threads", threads=threads)
-    call.refuses(ValueError, "96 bytes, but the layout describes 192", layout=(*SHAPE, 1, 0, 0, 0, 0))
+    call.refuses(ValueError, "(96|12) bytes, but the layout describes (192|24)", layout=(*SHAPE, 1, 0, 1, 0, 0))
     call.run()
 
 

@@ -58,13 +58,14 @@ def backward(
 ) -> None:
     """Write the last four. Only `dx` takes an exchange.
 
-    With an activation, `output` is forward's, and `dz` takes the gradient of z; it may be `dx` too. A ReLU's y stands
-    in for z. Without y, z is worked out again.
+    With an activation, `output` is forward's, and `dz` takes the gradient of z; it may be `dy` or `dx` too. A ReLU's
+    y stands in for z. Without y, z is worked out again.
     """
 
 def checksum(layout: _Layout, threads: int, y: _Tensor, /) -> int:
     """64 bits that change if the values or their order do, or the number of threads."""
 
+def copy_bias(layout: _Layout, bias: _Tensor, copy: _Tensor, /) -> None: ...
 def use_dlpack(table: object, classes: tuple[type, type], is_neg: Callable[[Any], bool], /) -> None:
     """From now on, read tensors of exactly these classes through their `__dlpack_c_exchange_api__`."""
 

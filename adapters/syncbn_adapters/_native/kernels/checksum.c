@@ -5,7 +5,7 @@
 #include "kernels.h"
 #include "threads.h"
 
-enum { STREAMS = 8, BLOCK_BYTES = STREAMS * sizeof(uint64_t), MOST_PARTS = 64, SMALLEST_PART_BYTES = 1 << 18 };
+enum { MOST_PARTS = 64, SMALLEST_PART_BYTES = 1 << 18 };
 
 typedef struct {
     const char *bytes;
@@ -19,22 +19,13 @@ static uint64_t mix(uint64_t state, uint64_t word)
     return state ^ state >> 32;
 }
 
-/* Fletcher's two sums, of which the second depends on the order. A word's high half is folded into its low one, as
- * sign bits would otherwise cancel in pairs. */
 static uint64_t of_blocks(const char *bytes, size_t blocks)
 {
-    typedef uint64_t pair __attribute__((vector_size(16)));
-    pair plain[STREAMS / 2] = {{0}}, weighted[STREAMS / 2] = {{0}};
-    for (size_t block = 0; block < blocks; block++)
-        for (size_t i = 0; i < STREAMS / 2; i++) {
-            pair read;
-            memcpy(&read, bytes + block * BLOCK_BYTES + i * sizeof read, sizeof read);
-            plain[i] += read ^ read >> 32;
-            weighted[i] += plain[i];
-        }
+    Fletcher sums = {{0}, {0}};
+    add_blocks(bytes, blocks, &sums);
     uint64_t result = 0;
-    for (size_t i = 0; i < STREAMS; i++)
-        result = mix(mix(result, plain[i / 2][i % 2]), weighted[i / 2][i % 2]);
+    for (size_t i = 0; i < BLOCK_WORDS; i++)
+        result = mix(mix(result, sums.plain[i]), sums.weighted[i]);
     return result;
 }
 

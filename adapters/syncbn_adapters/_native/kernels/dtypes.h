@@ -17,6 +17,24 @@ INLINE void store_bfloat16(uint16_t *to, size_t count, floats value)
     store_halves(to, count, (bits + (to_nearest_even & (words)(value == value))) >> 16);
 }
 
+/* A word's high half is folded into its low one, as sign bits would otherwise cancel in pairs. */
+static TARGET void fletcher_loop(const char *bytes, size_t blocks, Fletcher *sums)
+{
+    double_words plain[BLOCK_BYTES / VECTOR_BYTES], weighted[BLOCK_BYTES / VECTOR_BYTES];
+    memcpy(plain, sums->plain, BLOCK_BYTES);
+    memcpy(weighted, sums->weighted, BLOCK_BYTES);
+    for (; blocks; blocks--, bytes += BLOCK_BYTES) {
+        fetch_ahead(bytes);
+        for (size_t i = 0; i < BLOCK_BYTES / VECTOR_BYTES; i++) {
+            double_words read = (double_words)load_words(bytes + i * VECTOR_BYTES, WORDS);
+            plain[i] += read ^ read >> 32;
+            weighted[i] += plain[i];
+        }
+    }
+    memcpy(sums->plain, plain, BLOCK_BYTES);
+    memcpy(sums->weighted, weighted, BLOCK_BYTES);
+}
+
 /* A SiLU with no mask or residual has cases of its own: it is common, and bound by arithmetic rather than memory. */
 typedef enum { SUM_CENTRED, SUM_DY, SUM_PULLED_BACK, SUM_SILU } Summand;
 typedef enum { MAP_ALONE, MAP_FUSED, MAP_SILU, MAP_GRADIENT } Mapping;

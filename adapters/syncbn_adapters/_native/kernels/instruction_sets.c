@@ -25,6 +25,8 @@ void prepare_kernels(void)
 
 const Loops *loops_for(Dtype dtype) { return active_set->loops[dtype]; }
 
+void add_blocks(const char *bytes, size_t blocks, Fletcher *sums) { active_set->add_blocks(bytes, blocks, sums); }
+
 static PyObject *instruction_set(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     return PyUnicode_FromString(active_set->name);

@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef enum { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, DTYPE_COUNT } Dtype;
 
@@ -65,10 +66,19 @@ typedef struct {
     void (*narrow)(const double *from, size_t count, void *to);
 } Loops;
 
+/* Fletcher's two sums for each 64-bit word of a block. The second depends on the order of the blocks. */
+enum { BLOCK_WORDS = 8, BLOCK_BYTES = BLOCK_WORDS * sizeof(uint64_t) };
+typedef struct {
+    uint64_t plain[BLOCK_WORDS], weighted[BLOCK_WORDS];
+} Fletcher;
+
+typedef void AddBlocks(const char *bytes, size_t blocks, Fletcher *sums);
+
 typedef struct {
     const char *name;
     bool (*supported)(void);
     const Loops *loops[DTYPE_COUNT];
+    AddBlocks *add_blocks;
 } InstructionSet;
 
 extern const InstructionSet isa_baseline;
@@ -77,6 +87,7 @@ extern const InstructionSet isa_avx2, isa_avx512;
 #endif
 
 const Loops *loops_for(Dtype dtype);
+AddBlocks add_blocks;
 
 static inline size_t item_bytes(Dtype dtype) { return dtype == FLOAT64 ? 8 : dtype == FLOAT32 ? 4 : 2; }
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }

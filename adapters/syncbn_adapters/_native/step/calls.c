@@ -2,6 +2,7 @@
 #include "arguments.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "../kernels/checksum.h"
 #include "peers.h"
@@ -228,7 +229,22 @@ static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)
     return PyLong_FromUnsignedLongLong(result);
 }
 
+static PyObject *copy_bias(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *layout_object, *bias_object, *copy_object;
+    Layout layout;
+    void *bias, *copy;
+    if (!PyArg_ParseTuple(args, "OOO:copy_bias", &layout_object, &bias_object, &copy_object) ||
+        !read_layout(layout_object, 1, &layout) ||
+        !read_tensor(bias_object, "bias", REQUIRED, layout.plan.channels, item_bytes(layout.bias), &bias) ||
+        !read_tensor(copy_object, "copy", REQUIRED, layout.plan.channels, item_bytes(layout.bias), &copy))
+        return NULL;
+    memmove(copy, bias, layout.plan.channels * item_bytes(layout.bias));
+    return new_none();
+}
+
 PyMethodDef step_functions[] = {
+    {"copy_bias", copy_bias, METH_VARARGS, NULL},
     {"checksum", checksum, METH_VARARGS, NULL},
     {"forward", forward, METH_VARARGS, NULL},
     {"normalize", normalize, METH_VARARGS, NULL},

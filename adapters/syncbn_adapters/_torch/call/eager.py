@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..._sync.group import Envelope
 from ..common import compat
-from ..common.checks import is_recorded_by_xla, refuse_batched_gradient
+from ..common.checks import refuse_batched_gradient
 from ..common.inputs import Inputs, kept_for
 from ..fuse.fusion import Fusion
-from ..fuse.join import gradient_of_output, new_port
+from ..fuse.join import gradient_of_output
 from ..fuse.saved import let_go_before, offer
 from ..fuse.source import Source, versions_of
 from ..fuse.watched import Output
@@ -45,14 +45,14 @@ class SyncBatchNormFunction(torch.autograd.Function):
         if inputs.activation is None and source is None:
             ctx.save_for_backward(x, inputs.mask, weight)
             return y
-        ctx.shift = bias if bias is None else bias.clone()
+        ctx.shift = bias if bias is None else record.step.copy_of_bias(bias)
         ctx.save_for_backward(x, inputs.mask, weight, *kept_for(inputs, y))
         if source is not None:
             source.node, source.statistics, source.shift = weakref.ref(ctx), ctx.statistics, ctx.shift
         if not has_port:
             return y
         ctx.set_materialize_grads(False)
-        return y, new_port(y)
+        return y, record.step.hollow_like(y)
 
     @staticmethod
     def backward(ctx: Any, dy: Any, at_port: Tensor | None = None) -> tuple[Tensor | None, ...]:
@@ -110,6 +110,6 @@ def _obstacle(record: CallRecord, inputs: Inputs) -> str | None:
         return "this rank is absent"
     if type(inputs.x) not in (Tensor, torch.nn.Parameter):
         return f"it is a {type(inputs.x).__name__}"
-    if is_recorded_by_xla(inputs.x):
+    if inputs.x.is_xla:
         return "the device's compiler fuses it"
     return "inference or a dispatch mode" if compat.dispatch_modes() or torch.is_inference_mode_enabled() else None

@@ -19,10 +19,6 @@ from ..common.activation import Activation, activate, pull_back
 from .source import Source
 
 
-def new_port(z: Tensor) -> Tensor:
-    return z.new_empty_strided(z.shape, (0,) * z.dim())
-
-
 def join(source: Source, z: Tensor, port: Tensor, activation: Activation, in_place: bool, is_next: bool) -> Tensor:
     """`is_next`: whether autograd has made no node since the layer's."""
     source.joined = activation

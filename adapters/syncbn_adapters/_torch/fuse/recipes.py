@@ -79,7 +79,7 @@ class Recipe:
 
         def unpack(_: None) -> Tensor:
             made: Tensor = torch.constant_pad_nd(self._take(), pad) if is_padded else self._take()
-            return made.as_strided(*view)
+            return made if (made.shape, made.stride(), 0) == view else made.as_strided(*view)
 
         self._add_taker()
         slot.register_hooks(_forget, unpack)

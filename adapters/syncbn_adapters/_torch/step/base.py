@@ -24,6 +24,7 @@ class Step(ABC):
     """
 
     kernel_set: str  # as SYNCBN_KERNELS names it
+    _hollow: Tensor | None = None
 
     @abstractmethod
     def forward(self, envelope: Envelope, inputs: Inputs, normalizes: bool = True) -> tuple[Tensor | None, Kept]:
@@ -51,6 +52,15 @@ class Step(ABC):
     def as_rows(self, statistics: Kept) -> Tensor:
         rows: Tensor = statistics
         return rows
+
+    def copy_of_bias(self, bias: Tensor) -> Tensor:
+        return bias.clone()
+
+    def hollow_like(self, y: Tensor) -> Tensor:
+        """A new tensor that has the shape of its output, but memory for one value."""
+        if self._hollow is None:
+            self._hollow = y.new_empty_strided(y.shape, (0,) * y.dim())
+        return self._hollow.detach()
 
     def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
         """`z` is an output of this step."""

@@ -21,7 +21,10 @@ from .base import Kept, Step
 
 @final
 class NativeStep(Step):
-    """For inputs like these, whose parameters and buffers are plain vectors."""
+    """For inputs like these, whose parameters and buffers are plain vectors.
+
+    It keeps to few of torch's operators: after a convolution, fetching the code of one takes as long as a small pass.
+    """
 
     kernel_set = "native"
 
@@ -45,7 +48,7 @@ class NativeStep(Step):
         y = output = None
         if normalizes:
             y = torch.empty_like(x)
-            output = y, bias, residual if residual is None else self._dense.arrange(residual)[0], activation
+            output = y, bias, self._arranged(residual), activation
         statistics, peers = bytearray(self._statistics_bytes), self._peers(envelope)
         mask = mask if mask is None else _dense_mask(mask)
         extension.forward(self._layout, _threads(), x, mask, statistics, peers, weight, running, eps, output)
@@ -56,8 +59,8 @@ class NativeStep(Step):
         [x] = self._dense.arrange(x)
         y = torch.empty_like(x)
         mask = mask if mask is None else _dense_mask(mask)
-        residual = residual if residual is None else self._dense.arrange(residual)[0]
-        extension.normalize(self._layout, _threads(), x, mask, statistics, (y, bias, residual, activation))
+        output = y, bias, self._arranged(residual), activation
+        extension.normalize(self._layout, _threads(), x, mask, statistics, output)
         return y
 
     def backward(
@@ -70,13 +73,14 @@ class NativeStep(Step):
         needs: Sequence[bool],
     ) -> Gradients:
         x, _, bias, residual, mask, activation, _, _, _ = inputs
+        given = dy
         if extension.signature(dy, x) != self._usual_pair:
             dy, x = self._dense.arrange(dy, x)  # x too, as a saved-tensor hook may have changed it
         mask = mask if mask is None else _dense_mask(mask)
         dz = dx = peers = output = None
         if activation is not None:
-            y, residual = (kept if kept is None else self._dense.arrange(kept)[0] for kept in (y, residual))
-            dz, output = torch.empty_like(x), (y, bias, residual, activation)
+            dz = torch.empty_like(x) if dy is given else dy  # a copy is ours to overwrite
+            output = self._arranged(y), bias, self._arranged(residual), activation
         if envelope is not None:
             dx, peers = torch.empty_like(x) if dz is None or needs[3] else dz, self._peers(envelope)
         dweight = torch.empty_like(self._like_weight) if needs[1] else None
@@ -87,9 +91,12 @@ class NativeStep(Step):
     def as_rows(self, statistics: Kept) -> Tensor:
         return torch.frombuffer(statistics, dtype=torch.float64).view(STATISTICS_ROWS, -1)
 
+    def copy_of_bias(self, bias: Tensor) -> Tensor:
+        copy = torch.empty_like(self._like_bias)
+        extension.copy_bias(self._layout, bias, copy)
+        return copy
+
     def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
-        if not activation.is_curved:  # torch's are as fast, and give the same bits
-            return super().activate(z, activation, in_place)
         y = z if in_place else torch.empty_like(z)
         extension.normalize(self._layout, _threads(), z, None, self._unit_statistics, (y, None, None, activation))
         return y
@@ -101,6 +108,9 @@ class NativeStep(Step):
 
     def checksum(self, y: Tensor) -> int:
         return extension.checksum(self._layout, _threads(), y)
+
+    def _arranged(self, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else self._dense.arrange(tensor)[0]
 
     def _peers(self, envelope: Envelope) -> Any:
         group = envelope.group
