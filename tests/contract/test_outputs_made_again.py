@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 from unittest import mock
 
 import pytest
@@ -190,6 +191,28 @@ def test_an_output_that_is_padded_goes_unless_the_copy_has_been_written_to(job):
         memory, expired = [], []
         compare(job, between, lets_go=None, meanwhile=lambda _: expired.append(memory[-1].expired()))  # noqa: B023
         assert expired == [False, lets_go and CAN_RECOMPUTE]
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 1, 1), (1, 1, 4, 5), (2, 3, 5), (2, 3, 2, 1, 4)])
+def test_a_padded_output_is_made_again_in_any_layout(job, shape):
+    def gradients(recompute, pad, lay_out, lay_out_copy):
+        first, second = (job.api.SyncBatchNorm(width, scope="global").to(job.device) for width in (shape[1], 1))
+        job.api.fuse(nn.ModuleList([randomise(first), second]), recompute=recompute)
+        x = lay_out(make_batch(job.rank, shape).x.to(job.device)).requires_grad_()
+        padded = nn.functional.pad(nn.functional.silu(first(x)), pad)
+        padded.data = lay_out_copy(padded.data)
+        weight = torch.linspace(1, 2, padded.numel()).view(padded.shape).to(job.device).requires_grad_()
+        memory, y = StorageWeakRef(padded.untyped_storage()), second((padded * weight).reshape(1, 1, -1))
+        del padded
+        assert memory.expired() == (recompute and CAN_RECOMPUTE)
+        return torch.autograd.grad(y, (x, weight), make_batch(job.rank, y.shape).dy.to(job.device))
+
+    def channels_last(tensor):
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    layouts = torch.Tensor.contiguous, channels_last
+    for ways in itertools.product([(1, 2), (0, 1, 1, 0), (0, 0, 2, 0, 1, 1)], layouts, (lambda same: same, *layouts)):
+        assert all(map(torch.equal, gradients(False, *ways), gradients(True, *ways)))
 
 
 class Tower(nn.Module):

@@ -80,7 +80,15 @@ class Kernels:
         return sums[1], sums[0], dz
 
     def checksum(self, y):
-        return extension.checksum(*self._shared(y, None)[:3])
+        return extension.checksum(*self._shared(y, None)[:3], None)
+
+    def checksum_within(self, y, padded, sides):
+        return extension.checksum(*self._shared(y, None)[:2], memory(padded), sides)
+
+    def pad(self, y, sides):
+        padded = self.store(np.full([*map(sum, sides)], np.nan))
+        extension.pad(*self._shared(y, None)[:3], memory(padded), sides)
+        return padded
 
     def input_gradient(self, dy, x, mean, scale, mean_dy, slope, in_place=False, mask=None):
         dx = dy if in_place else self._blank_like(x)

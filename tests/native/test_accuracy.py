@@ -118,6 +118,22 @@ def test_the_checksum_sees_any_change(dtype, length):
     assert len(set(checksums)) == len(variants) and checksums[0] == checksums[-1]
 
 
+@pytest.mark.parametrize(("shape", "threads"), [((1, 1, 1), 1), ((2, 3, 5), 1), ((3, 37, 41), 1), ((7, 301, 211), 3)])
+def test_padding_is_numpys_and_leaves_the_checksum_as_it_is(dtype, shape, threads):
+    kernels, draw = Kernels(dtype, threads), np.random.default_rng(0)
+    y = kernels.store(noise(shape))
+    for widths in draw.choice([0, 0, 1, 2], (6, 3, 2)).tolist():
+        sides = tuple((before, size, after) for size, (before, after) in zip(shape, widths))
+        padded = kernels.pad(y, sides)
+        assert np.array_equal(padded, np.pad(y, widths))
+        assert kernels.checksum_within(y, padded, sides) == kernels.checksum(y)
+        zeros, raw = np.flatnonzero(padded == 0), padded.reshape(-1, 1).view(np.uint8)
+        for place in [0, -1, draw.integers(padded.size), *draw.permutation(zeros)[:3]]:
+            raw[place, -1] ^= 1
+            assert kernels.checksum_within(y, padded, sides) != kernels.checksum(y)
+            raw[place, -1] ^= 1
+
+
 def test_a_nan_with_every_bit_set_is_not_rounded_to_zero(dtype):
     kernels = Kernels(dtype)
     nan = np.array([2**63 - 1, 2**64 - 1], np.uint64).view(np.float64)

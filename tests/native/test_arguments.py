@@ -19,17 +19,20 @@ SIGNATURES = {
     "forward": [*SHARED, "peers", "weight", ["running_mean", "running_var", "counter", "momentum"], "eps", OUTPUT],
     "normalize": [*SHARED, OUTPUT],
     "backward": [*SHARED, "peers", OUTPUT, "dy", "dz", "dx", "dweight", "dbias"],
-    "checksum": ["layout", "threads", "y"],
+    "checksum": ["layout", "threads", "padded", "sides"],
+    "pad": ["layout", "threads", "y", "padded", "sides"],
     "copy_bias": ["layout", "bias", "copy"],
 }
 TENSORS = {
     **dict.fromkeys(["x", "y", "residual", "dy", "dz", "dx"], (SHAPE, np.float32)),
     **dict.fromkeys(["weight", "bias", "running_mean", "running_var", "dweight", "dbias", "copy"], (3, np.float32)),
+    "padded": ((2, 4, 6), np.float32),
     "mask": ((2, 4), np.uint8),
     "statistics": ((5, 3), np.float64),
     "counter": (1, np.int64),
 }
 PLAIN = {"layout": LAYOUT, "threads": 1, "peers": peers(), "momentum": 0.1, "eps": 1e-5, "activation": ("relu", 0.0)}
+PLAIN["sides"] = (0, 2, 0), (1, 3, 0), (0, 4, 2)
 
 
 class Call:
@@ -60,7 +63,7 @@ def test_bad_layouts(name):
         call.refuses(ValueError, "layout", layout=layout)
     for threads in [0, -1, 10**6] if "threads" in SIGNATURES[name] else []:
         call.refuses(ValueError, "threads", threads=threads)
-    call.refuses(ValueError, "(96|12) bytes, but the layout describes (192|24)", layout=(*SHAPE, 1, 0, 1, 0, 0))
+    call.refuses(ValueError, "bytes, but the layout describes", layout=(*SHAPE, 1, 0, 1, 0, 0))
     call.run()
 
 
@@ -83,6 +86,18 @@ def test_bad_tensors(name, argument):
         call.refuses(ValueError, argument, **changed(nbytes=nbytes))
     for address in [0, 2**64 - 8, *([good.address + 2] if good.array.itemsize > 1 else [])]:
         call.refuses(ValueError, "null, misaligned or too high", **changed(address=address))
+
+
+@pytest.mark.parametrize("name", ["checksum", "pad"])
+def test_bad_sides(name):
+    call, inner = Call(name), PLAIN["sides"][1:]
+    for sides in [list(PLAIN["sides"]), ((0, 2), *inner), ((0, 2.0, 0), *inner)]:
+        call.refuses(TypeError, "must be|integer", sides=sides)
+    wraps_to_the_right_size = (2**62, 2, 0)
+    for outer in [(-1, 2, 1), (1, 2, -1), (1, 0, 1), (0, 3, 0), (2**63 - 1, 2, 2**63 - 1), wraps_to_the_right_size]:
+        call.refuses(ValueError, "the sides", sides=(outer, *inner))
+    call.refuses(ValueError, "the sides", sides=((0, 1, 0),) * 100 + PLAIN["sides"])
+    call.refuses(ValueError, "padded has 192 bytes", sides=((0, 2, 1), *inner))
 
 
 def test_other_bad_arguments():

@@ -20,6 +20,7 @@ _Peers: TypeAlias = tuple[bytes, _Member | None, Callable[[bytearray], NDArray[n
 _Running: TypeAlias = tuple[_Tensor, _Tensor, _Tensor | None, float | None]  # mean, variance, counter, momentum
 # y, bias, residual, and the activation's name and slope
 _Output: TypeAlias = tuple[_Tensor | None, _Tensor | None, _Tensor | None, tuple[str, float] | None]
+_Sides: TypeAlias = tuple[tuple[int, int, int], ...]  # of each axis, outermost first: zeros, length, zeros
 
 def forward(
     layout: _Layout,
@@ -62,8 +63,11 @@ def backward(
     y stands in for z. Without y, z is worked out again.
     """
 
-def checksum(layout: _Layout, threads: int, y: _Tensor, /) -> int:
-    """64 bits that change if the values or their order do, or the number of threads."""
+def checksum(layout: _Layout, threads: int, padded: _Tensor, sides: _Sides | None, /) -> int:
+    """63 bits that change with the values, their order or the number of threads, but not with zeros around them."""
+
+def pad(layout: _Layout, threads: int, y: _Tensor, padded: _Tensor, sides: _Sides, /) -> None:
+    """Write `y` with zeros around it."""
 
 def copy_bias(layout: _Layout, bias: _Tensor, copy: _Tensor, /) -> None: ...
 def use_dlpack(table: object, classes: tuple[type, type], is_neg: Callable[[Any], bool], /) -> None:

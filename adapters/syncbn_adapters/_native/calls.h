@@ -10,7 +10,7 @@ PyAPI_FUNC(int) PyObject_AsReadBuffer(PyObject *object, const void **buffer, Py_
 PyAPI_FUNC(int) PyObject_AsWriteBuffer(PyObject *object, void **buffer, Py_ssize_t *length);
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
-extern PyMethodDef kernel_functions[], step_functions[], tensor_functions[], exchange_functions[];
+extern PyMethodDef kernel_functions[], step_functions[], recipe_functions[], tensor_functions[], exchange_functions[];
 
 void prepare_kernels(void);
 

@@ -15,6 +15,7 @@ PyMODINIT_FUNC PyInit__extension(void)
     if (module && (prepare_arguments() < 0 || prepare_exchange() < 0 ||
                    PyModule_AddFunctions(module, kernel_functions) < 0 ||
                    PyModule_AddFunctions(module, step_functions) < 0 ||
+                   PyModule_AddFunctions(module, recipe_functions) < 0 ||
                    PyModule_AddFunctions(module, tensor_functions) < 0 ||
                    PyModule_AddFunctions(module, exchange_functions) < 0 ||
                    PyModule_AddIntConstant(module, "SLOT_BYTES", SLOT_BYTES) < 0))

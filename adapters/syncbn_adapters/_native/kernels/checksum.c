@@ -5,11 +5,12 @@
 #include "kernels.h"
 #include "threads.h"
 
-enum { MOST_PARTS = 64, SMALLEST_PART_BYTES = 1 << 18 };
+enum { BUFFERED_BLOCKS = 128 };
 
 typedef struct {
+    const Frame *frame;
     const char *bytes;
-    size_t blocks, parts;
+    size_t count, parts;
     uint64_t results[MOST_PARTS];
 } Job;
 
@@ -19,33 +20,37 @@ static uint64_t mix(uint64_t state, uint64_t word)
     return state ^ state >> 32;
 }
 
-static uint64_t of_blocks(const char *bytes, size_t blocks)
+static size_t start_of_part(const Job *job, size_t part)
 {
-    Fletcher sums = {{0}, {0}};
-    add_blocks(bytes, blocks, &sums);
-    uint64_t result = 0;
-    for (size_t i = 0; i < BLOCK_WORDS; i++)
-        result = mix(mix(result, sums.plain[i]), sums.weighted[i]);
-    return result;
+    return part == job->parts ? job->count : job->count / BLOCK_BYTES * part / job->parts * BLOCK_BYTES;
 }
 
 static void sum_part(void *context, size_t part)
 {
     Job *job = context;
-    size_t first = job->blocks * part / job->parts, end = job->blocks * (part + 1) / job->parts;
-    job->results[part] = of_blocks(job->bytes + first * BLOCK_BYTES, end - first);
+    Fletcher sums = {{0}, {0}};
+    size_t at = start_of_part(job, part), end = start_of_part(job, part + 1);
+    if (job->frame->axes == 1 && job->frame->along[0].whole == job->count) { /* unpadded, and so read where it lies */
+        add_blocks(job->bytes + at, (end - at) / BLOCK_BYTES, &sums);
+        at = end - (end - at) % BLOCK_BYTES;
+    }
+    uint64_t result = 0;
+    for (char buffer[BUFFERED_BLOCKS * BLOCK_BYTES]; at < end; at += sizeof buffer) {
+        size_t count = smaller(sizeof buffer, end - at), blocks = (count + BLOCK_BYTES - 1) / BLOCK_BYTES;
+        result |= !read_framed(job->frame, job->bytes, at, count, buffer);
+        memset(buffer + count, 0, blocks * BLOCK_BYTES - count);
+        add_blocks(buffer, blocks, &sums);
+    }
+    for (size_t i = 0; i < BLOCK_WORDS; i++)
+        result = mix(mix(mix(0, result), sums.plain[i]), sums.weighted[i]);
+    job->results[part] = result;
 }
 
-uint64_t checksum_of(const void *bytes, size_t count, size_t threads)
+uint64_t checksum_of(const Frame *frame, const void *padded, size_t count, size_t threads)
 {
-    if (!count)
-        return 0;
-    size_t parts = larger(1, smaller(smaller(threads, MOST_PARTS), count / SMALLEST_PART_BYTES));
-    Job job = {bytes, count / BLOCK_BYTES, parts, {0}};
+    Job job = {frame, padded, count, parts_of_bytes(count, threads), {0}};
     run_parts(sum_part, &job, job.parts, threads);
-    char rest[BLOCK_BYTES] = {0};
-    memcpy(rest, job.bytes + job.blocks * BLOCK_BYTES, count % BLOCK_BYTES);
-    uint64_t result = of_blocks(rest, 1);
+    uint64_t result = 0;
     for (size_t part = 0; part < job.parts; part++)
         result = mix(result, job.results[part]);
     return result;

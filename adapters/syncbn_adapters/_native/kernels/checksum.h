@@ -1,7 +1,9 @@
-/* To tell whether activations have changed, at the speed of reading them. The result depends on `threads`. */
+/* To tell whether activations have changed, at the speed of reading them. */
 #pragma once
 
-#include <stddef.h>
 #include <stdint.h>
 
-uint64_t checksum_of(const void *bytes, size_t count, size_t threads);
+#include "frame.h"
+
+/* Of the `count` bytes within the frame. It depends on `threads`, but on the frame only if that is not all zeros. */
+uint64_t checksum_of(const Frame *frame, const void *padded, size_t count, size_t threads);

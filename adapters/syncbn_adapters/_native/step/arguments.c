@@ -128,6 +128,48 @@ bool read_vector(PyObject *object, const char *name, const Plan *plan, Dtype dty
     return read_tensor(object, name, OPTIONAL, plan->channels, item_bytes(dtype), &vector->address);
 }
 
+/* Puts an axis around those of `frame`, which is being built from the inside out. */
+static bool add_axis(PyObject *sides, Frame *frame, size_t *inner_bytes, size_t *whole_bytes)
+{
+    Py_ssize_t before, length, after;
+    size_t whole, run = *inner_bytes;
+    if (!PyArg_Parse(sides, "(nnn);an axis must be (before, length, after)", &before, &length, &after))
+        return false;
+    bool joins_the_run = *whole_bytes == run;
+    if (before < 0 || length < 1 || after < 0 || frame->axes == MOST_AXES ||
+        __builtin_add_overflow((size_t)before + (size_t)length, after, &whole) ||
+        __builtin_mul_overflow(*whole_bytes, whole, whole_bytes)) {
+        PyErr_Format(PyExc_ValueError, "the sides %R are negative, empty or larger than the address space", sides);
+        return false;
+    }
+    *inner_bytes *= (size_t)length;
+    if (joins_the_run)
+        frame->along[0] = (Axis){(size_t)before * run, *inner_bytes, *whole_bytes};
+    else
+        frame->along[frame->axes++] = (Axis){(size_t)before, (size_t)length, whole};
+    return true;
+}
+
+bool read_padded(PyObject *object, PyObject *sides, const Plan *plan, Frame *frame, void **address)
+{
+    size_t item = item_bytes(plan->dtype), inner = sides == Py_None ? activation_bytes(plan) : item, whole = inner;
+    frame->axes = 1;
+    frame->along[0] = (Axis){0, inner, whole};
+    if (sides != Py_None && !PyTuple_Check(sides)) {
+        PyErr_Format(PyExc_TypeError, "the sides must be a tuple, not %R", sides);
+        return false;
+    }
+    for (Py_ssize_t axis = sides == Py_None ? 0 : PyTuple_Size(sides); axis-- > 0;)
+        if (!add_axis(PyTuple_GetItem(sides, axis), frame, &inner, &whole))
+            return false;
+    if (inner != activation_bytes(plan)) {
+        PyErr_Format(PyExc_ValueError, "the sides have %zu bytes, but the layout describes %zu", inner,
+                     activation_bytes(plan));
+        return false;
+    }
+    return read_tensor(object, "padded", REQUIRED, whole / item, item, address);
+}
+
 bool read_activation(PyObject *object, Activation *activation)
 {
     static const char *const names[ACTIVATION_COUNT] = {

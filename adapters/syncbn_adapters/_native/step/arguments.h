@@ -4,6 +4,7 @@
 
 #include "../calls.h"
 
+#include "../kernels/frame.h"
 #include "../kernels/passes.h"
 
 /* A parameter or buffer of the layer, in place. */
@@ -26,6 +27,9 @@ bool read_tensor(PyObject *object, const char *name, Presence presence, size_t i
 bool read_input(PyObject *object, const char *name, Presence presence, const Plan *plan, const void **address);
 bool read_output(PyObject *object, const char *name, Presence presence, const Plan *plan, void **address);
 bool read_vector(PyObject *object, const char *name, const Plan *plan, Dtype dtype, Vector *vector);
+
+/* `sides` has (before, length, after) for each axis of the activations, outermost first. None means no padding. */
+bool read_padded(PyObject *object, PyObject *sides, const Plan *plan, Frame *frame, void **address);
 
 /* From None or (name, slope). */
 bool read_activation(PyObject *object, Activation *activation);

@@ -2,9 +2,7 @@
 #include "arguments.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-#include "../kernels/checksum.h"
 #include "peers.h"
 #include "reducer.h"
 
@@ -214,38 +212,7 @@ static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *args)
     return end(&step, begin(&step) && take_gradients(&step, &output, &gradients));
 }
 
-static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *layout_object, *y_object;
-    Py_ssize_t threads;
-    Layout layout;
-    const void *y;
-    if (!PyArg_ParseTuple(args, "OnO:checksum", &layout_object, &threads, &y_object) ||
-        !read_layout(layout_object, threads, &layout) || !read_input(y_object, "y", REQUIRED, &layout.plan, &y))
-        return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    uint64_t result = checksum_of(y, activation_bytes(&layout.plan), layout.plan.threads);
-    PyEval_RestoreThread(thread);
-    return PyLong_FromUnsignedLongLong(result);
-}
-
-static PyObject *copy_bias(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *layout_object, *bias_object, *copy_object;
-    Layout layout;
-    void *bias, *copy;
-    if (!PyArg_ParseTuple(args, "OOO:copy_bias", &layout_object, &bias_object, &copy_object) ||
-        !read_layout(layout_object, 1, &layout) ||
-        !read_tensor(bias_object, "bias", REQUIRED, layout.plan.channels, item_bytes(layout.bias), &bias) ||
-        !read_tensor(copy_object, "copy", REQUIRED, layout.plan.channels, item_bytes(layout.bias), &copy))
-        return NULL;
-    memmove(copy, bias, layout.plan.channels * item_bytes(layout.bias));
-    return new_none();
-}
-
 PyMethodDef step_functions[] = {
-    {"copy_bias", copy_bias, METH_VARARGS, NULL},
-    {"checksum", checksum, METH_VARARGS, NULL},
     {"forward", forward, METH_VARARGS, NULL},
     {"normalize", normalize, METH_VARARGS, NULL},
     {"backward", backward, METH_VARARGS, NULL},

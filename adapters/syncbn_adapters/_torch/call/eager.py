@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._sync.group import Envelope
 from ..common import compat
-from ..common.checks import refuse_batched_gradient
+from ..common.checks import is_recorded_by_xla, refuse_batched_gradient
 from ..common.inputs import Inputs, kept_for
 from ..fuse.fusion import Fusion
 from ..fuse.join import gradient_of_output
@@ -110,6 +110,6 @@ def _obstacle(record: CallRecord, inputs: Inputs) -> str | None:
         return "this rank is absent"
     if type(inputs.x) not in (Tensor, torch.nn.Parameter):
         return f"it is a {type(inputs.x).__name__}"
-    if inputs.x.is_xla:
+    if is_recorded_by_xla(inputs.x):
         return "the device's compiler fuses it"
     return "inference or a dispatch mode" if compat.dispatch_modes() or torch.is_inference_mode_enabled() else None

@@ -21,7 +21,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 def is_recorded_by_xla(x: object) -> bool:
     """It makes a graph of its own, in which torch.compile cannot replay our operators."""
-    return isinstance(x, Tensor) and x.device.type == "xla"
+    return isinstance(x, Tensor) and not x.is_cpu and x.device.type == "xla"  # `device` is slow
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from ..common import compat
 from ..common.activation import Activation, activate
 from ..common.inputs import Inputs
 from ..common.layout import working_dtype
+from ..common.padding import Padding
 from .source import Source, versions_of
 
 
@@ -43,10 +43,10 @@ class Recipe:
     def describe(self, tensor: Tensor) -> None:
         self.mark, self._checksum = mark_of(tensor), self._step.checksum(tensor)
 
-    def has_values_of(self, tensor: Tensor, stray: Tensor | None = None) -> bool:
-        """A write through `.data` or a pointer leaves no other trace. `stray` is one more reason to say no."""
-        fusion, differs = self._fusion, self._step.checksum(tensor) != self._checksum
-        differs = differs if stray is None else stray | differs
+    def has_values_of(self, tensor: Tensor, padding: Padding | None = None) -> bool:
+        """A write through `.data` or a pointer leaves no other trace."""
+        checksum = self._step.checksum(tensor) if padding is None else self._step.checksum_within(tensor, padding)
+        fusion, differs = self._fusion, checksum != self._checksum
         if isinstance(differs, Tensor):
             differs = differs.any()
             if tensor.is_cuda and fusion.has_stepped and not fusion.was_written_to:  # an answer now would stall it
@@ -58,27 +58,12 @@ class Recipe:
             fusion.was_written_to = True
         return not differs
 
-    def is_within(self, padded: Tensor, pad: Sequence[int]) -> bool:
-        """Whether that is its tensor with zeros around it."""
-        _, _, shape, strides, dtype = self.mark
-        if min(pad, default=0) < 0 or padded.dtype != dtype:
-            return False
-        if not any(pad):
-            return (padded.shape, padded.stride()) == (shape, strides) and self.has_values_of(padded)
-        inner, rims = padded.detach(), []
-        for axis, before, after in zip(reversed(range(len(shape))), pad[::2], pad[1::2]):
-            if inner.shape[axis] != before + shape[axis] + after:
-                return False
-            first, inner, last = inner.split((before, shape[axis], after), axis)
-            rims += [first.any(), last.any()]
-        return self.has_values_of(inner.new_empty_strided(shape, strides).copy_(inner), torch.stack(rims).any())
-
-    def replace(self, slot: Any, saved: Tensor, pad: Sequence[int] = ()) -> None:
+    def replace(self, slot: Any, saved: Tensor, padding: Padding | None = None) -> None:
         """`saved` is the tensor, or that with zeros around it, or a view of either."""
-        view, is_padded = (saved.shape, saved.stride(), saved.storage_offset()), any(pad)
+        view = saved.shape, saved.stride(), saved.storage_offset()
 
         def unpack(_: None) -> Tensor:
-            made: Tensor = torch.constant_pad_nd(self._take(), pad) if is_padded else self._take()
+            made = self._take() if padding is None else self._step.pad(self._take(), padding)
             return made if (made.shape, made.stride(), 0) == view else made.as_strided(*view)
 
         self._add_taker()

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..common import compat
 from ..common.activation import Activation
 from ..common.layout import holds_its_values
+from ..common.padding import Padding
 from .recipes import Recipe, mark_of
 from .source import Source
 
@@ -79,12 +80,19 @@ def _let_go(node: Any, slot: Any, saved: Tensor, verdicts: dict[object, bool]) -
     # An earlier node has saved other values, and autograd must be left to say so.
     if recipe is None or compat.node_number(node) < compat.node_number(maker) or not _is_part_of(saved, y):
         return
-    if pad is None and recipe.mark != mark_of(y):
-        return
-    if maker not in verdicts:
-        verdicts[maker] = recipe.has_values_of(y) if pad is None else recipe.is_within(y, pad)
-    if verdicts[maker]:
-        recipe.replace(slot, saved, pad or ())
+    _, _, shape, strides, dtype = recipe.mark
+    padding = None
+    if pad is None:
+        fits = recipe.mark == mark_of(y)
+    elif any(pad):
+        padding = Padding.of(y, pad, shape, strides)
+        fits = padding is not None and y.dtype == dtype
+    else:  # a copy
+        fits = (y.shape, y.stride(), y.dtype) == (shape, strides, dtype)
+    if fits and maker not in verdicts:
+        verdicts[maker] = recipe.has_values_of(y, padding)
+    if fits and verdicts[maker]:
+        recipe.replace(slot, saved, padding)
 
 
 def _offered(node: Any) -> Recipe | None:

@@ -13,6 +13,7 @@ from ..._sync.group import Envelope
 from ..common.activation import Activation, activate
 from ..common.inputs import Gradients, Inputs, replaced
 from ..common.layout import working_dtype
+from ..common.padding import Padding
 
 Kept = Any  # the rows of `Statistics`, as a tensor or in a cheaper form that the step's `as_rows` knows
 
@@ -71,6 +72,22 @@ class Step(ABC):
         y, dtype = y.detach(), working_dtype(y)
         sums = torch.cat([y.sum(1, dtype=dtype).flatten(), y.sum((0, *range(2, y.dim())), dtype=dtype)])
         return sums.view(torch.int32)  # as bits, in which NaN equals itself
+
+    def checksum_within(self, padded: Tensor, padding: Padding) -> int | Tensor:
+        """That of the tensor inside, if there is nothing but zeros around it."""
+        inner, rims = padded.detach(), []
+        for axis, sides in enumerate(padding.sides):
+            if sides[0] or sides[2]:
+                first, inner, last = inner.split(sides, axis)
+                rims += [first.any(), last.any()]
+        dense = inner.new_empty_strided(inner.shape, padding.inner_strides).copy_(inner)
+        return torch.stack(rims).any() ^ self.checksum(dense)
+
+    def pad(self, y: Tensor, padding: Padding) -> Tensor:
+        padded = torch.constant_pad_nd(y, padding.pad)
+        if padded.stride() == padding.strides:
+            return padded
+        return padded.new_empty_strided(padded.shape, padding.strides).copy_(padded)
 
     def activations_input(self, inputs: Inputs, statistics: Kept, y: Tensor | None) -> Tensor:
         """Just as forward had it, or the output that stands in for it."""

@@ -16,6 +16,7 @@ from ..._sync.group import Envelope
 from ..common.activation import Activation
 from ..common.inputs import STATISTICS_ROWS, Gradients, Inputs, Statistics
 from ..common.layout import Dense, dtype_code, holds_its_values
+from ..common.padding import Padding, in_memory_order
 from .base import Kept, Step
 
 
@@ -107,7 +108,21 @@ class NativeStep(Step):
         return bytearray(np.repeat(np.array(rows, np.float64), self._dense.sizes[1]))
 
     def checksum(self, y: Tensor) -> int:
-        return extension.checksum(self._layout, _threads(), y)
+        return extension.checksum(self._layout, _threads(), y, None)
+
+    def checksum_within(self, padded: Tensor, padding: Padding) -> int | Tensor:
+        sides = in_memory_order(padding, self._dense.channels_last)
+        if sides is None:
+            return super().checksum_within(padded, padding)
+        return extension.checksum(self._layout, _threads(), padded, sides)
+
+    def pad(self, y: Tensor, padding: Padding) -> Tensor:
+        sides = in_memory_order(padding, self._dense.channels_last)
+        if sides is None:
+            return super().pad(y, padding)
+        padded = y.new_empty_strided([*map(sum, padding.sides)], padding.strides)
+        extension.pad(self._layout, _threads(), y, padded, sides)
+        return padded
 
     def _arranged(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else self._dense.arrange(tensor)[0]
