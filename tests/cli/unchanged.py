@@ -43,12 +43,26 @@ def check(layer, model, rank, size, group, averaged=False):
     torch.save({"held": held, "gradients": [parameter.grad for parameter in model.parameters()]}, f"rank{rank}.pt")
 
 
+def check_untracked_in_eval_mode(norm, rank, group):
+    """Horovod's and BytePS's layers pool the batches then, and torch's does not."""
+    batches = [make_batch(other, (2 + other, 3, 5), torch.float64) for other in group]
+    joined, place = torch.cat([batch.x for batch in batches]).requires_grad_(), group.index(rank)
+    expected = nn.functional.batch_norm(joined, None, None, training=True)
+    expected.backward(torch.cat([batch.dy for batch in batches]))
+    x = batches[place].x.requires_grad_()
+    y = copy.deepcopy(norm(3, track_running_stats=False)).double().eval()(x)
+    y.backward(batches[place].dy)
+    for ours, whole in (y, expected), (x.grad, joined.grad):
+        assert_close(ours, whole.split([2 + other for other in group])[place], 1e-10)
+
+
 def with_torch(rank, layer, rendezvous):
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
     model = nn.SyncBatchNorm.convert_sync_batchnorm(network(nn.BatchNorm2d))
     assert isinstance(layer, nn.SyncBatchNorm) and isinstance(model[1], nn.SyncBatchNorm)
     layer = copy.deepcopy(layer)  # spawned workers share its tensors
     check(layer, nn.parallel.DistributedDataParallel(model), rank, 2, [0, 1], averaged=True)
+    check_untracked_in_eval_mode(nn.SyncBatchNorm, rank, [rank])
     dist.barrier()
     dist.destroy_process_group()
 
@@ -64,6 +78,8 @@ def with_horovod():
     hvd.init()
     assert isinstance(layer, hvd.SyncBatchNorm)
     check(layer, network(Mine), hvd.rank(), hvd.size(), list(range(hvd.size())))
+    for norm in hvd.SyncBatchNorm, Mine:
+        check_untracked_in_eval_mode(norm, hvd.rank(), list(range(hvd.size())))
     hvd.barrier()
 
 
@@ -79,6 +95,7 @@ def with_byteps():
     layer = bps.SyncBatchNorm(3)
     assert isinstance(layer, bps.SyncBatchNorm) and node != everyone
     check(layer, network(bps.SyncBatchNorm), bps.rank(), bps.size(), node)
+    check_untracked_in_eval_mode(bps.SyncBatchNorm, bps.rank(), node)
 
     own = torch.tensor([[bps.rank(), 7]])
     handle = bps.allgather_async(own, name="ranks", node_local=True)

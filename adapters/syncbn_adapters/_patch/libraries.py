@@ -80,10 +80,14 @@ def patch_byteps(bps: Any, editor: Editor) -> None:
     """The names of pull request 387, which a build of that request has and no release does."""
     from torch import Tensor, is_grad_enabled
 
+    def take(layer: Any) -> None:
+        layer._pools_in_eval_mode = True
+        editor.adopt(layer, "bps.SyncBatchNorm")
+
     @functools.cache
     def layer_class() -> Any:
         cls = _adapter("byteps").SyncBatchNorm
-        editor.follow(cls, "__init__", lambda layer: editor.adopt(layer, "bps.SyncBatchNorm"))
+        editor.follow(cls, "__init__", take)
         return cls
 
     def find(name: str) -> Any:

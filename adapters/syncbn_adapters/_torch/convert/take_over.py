@@ -92,5 +92,5 @@ def _passing_for(plain: Any, converted: Any) -> type[SyncBatchNorm]:
     place = ancestors.index(AnyBatchNorm)
     ancestors[place:place] = BeforeStock, stock
     members = {"_plain_class": plain, "__module__": converted.__module__, "__reduce_ex__": reduce}
-    members["_forward_of_base"] = stock_forward
+    members.update(_forward_of_base=stock_forward, _pools_in_eval_mode=stock is not nn.SyncBatchNorm)
     return class_with_ancestors(plain.__name__, (converted,), ancestors, members)

@@ -48,6 +48,7 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
 
     _runtime: ClassVar[Runtime]
     _syncbn: LayerState  # all of our state, under one name that a converted subclass will not be using
+    _pools_in_eval_mode = False  # if it tracks no statistics, as a layer of Horovod's or BytePS's does under `patch`
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
         if isinstance(input, Proxy):
             return cast(Tensor, record_call(self, (input,), {"mask": mask, "residual": residual}))
         compat.check_input_dim(self, input)
-        state, training = self._syncbn, self.training
+        state, training = self._syncbn, self.training or pools_in_eval_mode(self)
         weight, bias, mean, var, counter = compat.tensors_of(self)
         running = None
         if (self.track_running_stats or not training) and mean is not None and var is not None:
@@ -133,6 +134,10 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(f"{self._syncbn.identity} cannot be scripted while it synchronises; call revert(model) first")
+
+
+def pools_in_eval_mode(layer: SyncBatchNorm) -> bool:
+    return layer._pools_in_eval_mode and not layer.track_running_stats
 
 
 def with_state_saved(attributes: dict[str, Any]) -> dict[str, Any]:
