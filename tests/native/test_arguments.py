@@ -63,7 +63,9 @@ def test_bad_layouts(name):
         call.refuses(ValueError, "layout", layout=layout)
     for threads in [0, -1, 10**6] if "threads" in SIGNATURES[name] else []:
         call.refuses(ValueError, "threads", threads=threads)
-    call.refuses(ValueError, "bytes, but the layout describes", layout=(*SHAPE, 1, 0, 1, 0, 0))
+    size = {"checksum": 192, "copy_bias": 12}.get(name, 96)  # of the first tensor that it reads
+    in_float64 = (*SHAPE, 0, 0, 1, 0, 0) if name == "copy_bias" else (*SHAPE, 1, 0, 0, 0, 0)
+    call.refuses(ValueError, f"{size} bytes, but the layout describes {2 * size}", layout=in_float64)
     call.run()
 
 
