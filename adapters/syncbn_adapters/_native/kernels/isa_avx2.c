@@ -98,5 +98,6 @@ static bool supported(void)
     return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
-const InstructionSet isa_avx2 = {"avx2", supported, {&loops_float32, &loops_float64, &loops_bfloat16, &loops_float16}, fletcher_loop};
+const InstructionSet isa_avx2 = {
+    "avx2", supported, {&loops_float32, &loops_float64, &loops_bfloat16, &loops_float16}, fletcher_loop};
 #endif

@@ -27,7 +27,8 @@ static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)
     Frame frame;
     void *padded;
     if (!PyArg_ParseTuple(args, "OnOO:checksum", &layout_object, &threads, &padded_object, &sides) ||
-        !read_layout(layout_object, threads, &layout) || !read_padded(padded_object, sides, &layout.plan, &frame, &padded))
+        !read_layout(layout_object, threads, &layout) ||
+        !read_padded(padded_object, sides, &layout.plan, &frame, &padded))
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
     uint64_t result = padded ? checksum_of(&frame, padded, activation_bytes(&layout.plan), layout.plan.threads) : 0;
@@ -43,7 +44,8 @@ static PyObject *pad(PyObject *Py_UNUSED(module), PyObject *args)
     Frame frame;
     const void *y;
     void *padded;
-    if (!PyArg_ParseTuple(args, "OnOOO!:pad", &layout_object, &threads, &y_object, &padded_object, &PyTuple_Type, &sides) ||
+    if (!PyArg_ParseTuple(args, "OnOOO!:pad", &layout_object, &threads, &y_object, &padded_object,
+                          &PyTuple_Type, &sides) ||
         !read_layout(layout_object, threads, &layout) || !read_input(y_object, "y", REQUIRED, &layout.plan, &y) ||
         !read_padded(padded_object, sides, &layout.plan, &frame, &padded))
         return NULL;
