@@ -81,7 +81,7 @@ def patch_byteps(bps: Any, editor: Editor) -> None:
     from torch import Tensor, is_grad_enabled
 
     def take(layer: Any) -> None:
-        layer._pools_in_eval_mode = True
+        layer._pools_in_eval_mode = True  # pickles hold it, so the name must stay
         editor.adopt(layer, "bps.SyncBatchNorm")
 
     @functools.cache

@@ -17,7 +17,7 @@ from ..common.calls import as_called
 from ..common.compat import check_input_dim, function_modes, is_compiling, shares_memory
 from ..common.inputs import Inputs, Running
 from ..layer.fx import record_call
-from ..layer.module import SyncBatchNorm, pools_in_eval_mode
+from ..layer.module import SyncBatchNorm, pools_in_its_mode
 
 # Each spelling's parameters in order; both have a default for all that we read by name.
 _PARAMETERS = {
@@ -47,7 +47,7 @@ class _Interception(TorchFunctionMode):
         if mean is not None:
             running = Running(mean, given["running_var"], self.counter, given.get("momentum", 0.1))
         # Untracked statistics make `training` true in eval mode too, where there must be no collective.
-        training = given.get("training", False) and (layer.training or running is not None or pools_in_eval_mode(layer))
+        training = given.get("training", False) and (running is not None or pools_in_its_mode(layer))
         weight, bias, eps = given.get("weight"), given.get("bias"), given.get("eps", 1e-5)
         return sync_batch_norm(layer._syncbn, Inputs(x, weight, bias, None, self.mask, None, running, eps, training))
 
@@ -105,7 +105,7 @@ def stock_forward(layer: SyncBatchNorm, input: Tensor) -> Tensor:
     if not any(isinstance(mode, _Interception) and mode.layer is layer for mode in function_modes()):
         return SyncBatchNorm.forward(layer, input)  # the call has not come through the layer's own forward
     check_input_dim(layer, input)
-    tracked = layer.track_running_stats or not (layer.training or pools_in_eval_mode(layer))
+    tracked = layer.track_running_stats or not pools_in_its_mode(layer)
     mean, var = (layer.running_mean, layer.running_var) if tracked else (None, None)
     if layer.training and mean is not None and layer.num_batches_tracked is not None:
         layer.num_batches_tracked.add_(1)

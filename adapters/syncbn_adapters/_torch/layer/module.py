@@ -82,7 +82,7 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
         if isinstance(input, Proxy):
             return cast(Tensor, record_call(self, (input,), {"mask": mask, "residual": residual}))
         compat.check_input_dim(self, input)
-        state, training = self._syncbn, self.training or pools_in_eval_mode(self)
+        state, training = self._syncbn, pools_in_its_mode(self)
         weight, bias, mean, var, counter = compat.tensors_of(self)
         running = None
         if (self.track_running_stats or not training) and mean is not None and var is not None:
@@ -136,8 +136,8 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
         raise TypeError(f"{self._syncbn.identity} cannot be scripted while it synchronises; call revert(model) first")
 
 
-def pools_in_eval_mode(layer: SyncBatchNorm) -> bool:
-    return layer._pools_in_eval_mode and not layer.track_running_stats
+def pools_in_its_mode(layer: SyncBatchNorm) -> bool:
+    return layer.training or (layer._pools_in_eval_mode and not layer.track_running_stats)
 
 
 def with_state_saved(attributes: dict[str, Any]) -> dict[str, Any]:

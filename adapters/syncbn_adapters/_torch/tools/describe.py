@@ -16,7 +16,7 @@ from ..common.compat import AnyBatchNorm
 from ..convert.classes import others_layer
 from ..convert.model import check_model, find_obstacle, is_frozen
 from ..fuse.fusion import Fusion
-from ..layer.module import SyncBatchNorm, pools_in_eval_mode
+from ..layer.module import SyncBatchNorm, pools_in_its_mode
 from .table import as_table
 
 
@@ -125,4 +125,4 @@ def _why_alone(layer: SyncBatchNorm, ranks: Ranks | None) -> str | None:
         return "its forward does not pass its own running statistics to F.batch_norm"
     if ranks is not None and len(ranks) == 1 and not world.spans_job:
         return "its group has no other rank"
-    return None if layer.training or pools_in_eval_mode(layer) else "it is in eval mode"
+    return None if pools_in_its_mode(layer) else "it is in eval mode"
