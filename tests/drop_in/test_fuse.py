@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from syncbn_adapters.torch_distributed import SyncBatchNorm, convert, describe, fuse, revert
 from tests.drop_in.models import CallsFunctional, Residual, check_against_one_process, check_changing_hooks
+from tests.drop_in.random_operations import unseen
 from tests.rig.oracle import ACTIVATIONS, assert_close, assert_unchanged, make_batch, randomise, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse joined no layer", "ignore:fuse.recompute")
@@ -125,7 +126,7 @@ def test_an_activations_input_is_freed_from_the_first_step(activation, adds):
     def then(z, x):
         given = z + x if adds else z
         y = activation(given)
-        memory.append(StorageWeakRef(given.untyped_storage()))
+        memory.append(StorageWeakRef(unseen(torch.Tensor.untyped_storage, given)))  # a second use would keep it
         return y + 1
 
     model, plain = twins(lambda: Unit(then))
@@ -138,7 +139,7 @@ def test_an_activations_input_is_freed_from_the_first_step(activation, adds):
 def test_the_gradient_of_a_stored_output_can_be_taken_and_differentiated():
     def gradients(model):
         stored, (x, dy) = [], batch()
-        with model.bn.register_forward_hook(lambda module, inputs, output: stored.append(output)):
+        with model.drop.register_forward_hook(lambda module, inputs, output: stored.append(output)):
             loss = (model(x) * dy).sum()
         [first] = torch.autograd.grad(loss, stored, retain_graph=True)
         [slope] = torch.autograd.grad(loss, stored, create_graph=True)

@@ -72,6 +72,9 @@ class Kernels:
         extension.normalize(*self._shared(x, mask, mean, scale), (*map(memory, (y, shift, residual)), activation))
         return y
 
+    def differs(self, y, x, mean, scale, shift=None, residual=None, mask=None):
+        return extension.differs(*self._shared(x, mask, mean, scale), (*map(memory, (y, shift, residual)), None))
+
     def gradient_sums(self, dy, x, mean, mask=None, activation=None, scale=1.0, shift=None, residual=None, y=None):
         dz = None if activation is None else self._blank_like(x)
         output = activation and (*map(memory, (y, shift, residual)), activation)

@@ -18,6 +18,7 @@ OUTPUT = ["y", "bias", "residual", "activation"]
 SIGNATURES = {
     "forward": [*SHARED, "peers", "weight", ["running_mean", "running_var", "counter", "momentum"], "eps", OUTPUT],
     "normalize": [*SHARED, OUTPUT],
+    "differs": [*SHARED, ["y", "bias", "residual", "no activation"]],
     "backward": [*SHARED, "peers", OUTPUT, "dy", "dz", "dx", "dweight", "dbias"],
     "checksum": ["layout", "threads", "padded", "sides"],
     "pad": ["layout", "threads", "y", "padded", "sides"],
@@ -103,6 +104,7 @@ def test_bad_sides(name):
 
 
 def test_other_bad_arguments():
+    Call("differs").refuses(ValueError, "without an activation", **{"no activation": ("relu", 0.0)})
     Call("backward").refuses(ValueError, "an activation and dz come as a pair", dz=None)
     Call("forward").refuses(ValueError, "no kernel for the activation", activation=("tanh", 0.0))
     Call("forward").refuses(TypeError, "must be", activation=True)

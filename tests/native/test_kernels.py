@@ -90,6 +90,21 @@ def check_normalize(case, has_shift, has_residual, activation):
     case.assert_elements(y, activated(activation, expected)[0], abs(scaled) + abs(added) + abs(expected))
 
 
+def check_comparison(case, has_residual):
+    kernels, dtype, (scale, shift) = case.kernels, case.dtype, (case.vector(), case.vector())
+    residual, added = case.array() if has_residual else (None, 0)
+    y = kernels.normalize(case.x, case.mean, scale, shift, mask=case.mask)
+    if has_residual:  # as torch adds them
+        y = kernels.store((dtype.decode(y) + added).astype(np.float64 if y.itemsize == 8 else np.float32))
+    arguments = case.x, case.mean, scale, shift, residual, case.mask
+    assert not kernels.differs(y, *arguments)
+    lowest_bits = y.reshape(-1, 1).view(np.uint8)[:, 0]
+    for place in [0, -1, case.random.integers(y.size)] if y.size else []:
+        lowest_bits[place] ^= 1
+        assert kernels.differs(y, *arguments)
+        lowest_bits[place] ^= 1
+
+
 def check_gradient_sums(case, activation, has_residual):
     dy, gradient = case.array(padding=None if activation else np.inf)
     forward = {}
@@ -138,6 +153,12 @@ def test_normalize(dtype, data, has_shift, has_residual, activation):
 
 
 @quick
+@given(st.data(), st.booleans())
+def test_comparison(dtype, data, has_residual):
+    check_comparison(data.draw(cases(dtype)), has_residual)
+
+
+@quick
 @given(st.data(), activations, st.booleans())
 def test_gradient_sums(dtype, data, activation, has_residual):
     check_gradient_sums(data.draw(cases(dtype)), activation, has_residual)
@@ -152,6 +173,7 @@ def test_input_gradient(dtype, data, in_place):
 def check_all(case, activation):
     check_moments(case)
     check_normalize(case, has_shift=True, has_residual=activation is RELU, activation=activation)
+    check_comparison(case, has_residual=activation is RELU)
     check_gradient_sums(case, activation, has_residual=activation is RELU)
     check_input_gradient(case, in_place=True)
 

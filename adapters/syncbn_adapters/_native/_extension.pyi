@@ -42,6 +42,11 @@ def normalize(
 ) -> None:
     """y = activation(z), where z is (x - mean) * scale + bias, or zero under the mask, plus the residual."""
 
+def differs(
+    layout: _Layout, threads: int, x: _Tensor, mask: _Tensor | None, statistics: _Tensor | bytearray, output: _Output, /
+) -> bool:
+    """Whether y has other bits than z. That is rounded before the residual is added, as by two operators of torch."""
+
 def backward(
     layout: _Layout,
     threads: int,

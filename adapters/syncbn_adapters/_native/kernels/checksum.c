@@ -5,7 +5,7 @@
 #include "kernels.h"
 #include "threads.h"
 
-enum { BUFFERED_BLOCKS = 128 };
+enum { BUFFERED_BLOCKS = 32 };
 
 typedef struct {
     const Frame *frame;
@@ -28,10 +28,10 @@ static size_t start_of_part(const Job *job, size_t part)
 static void sum_part(void *context, size_t part)
 {
     Job *job = context;
-    Fletcher sums = {{0}, {0}};
+    HashLanes lanes = {{0}, {0}};
     size_t at = start_of_part(job, part), end = start_of_part(job, part + 1);
     if (job->frame->axes == 1 && job->frame->along[0].whole == job->count) { /* unpadded, and so read where it lies */
-        add_blocks(job->bytes + at, (end - at) / BLOCK_BYTES, &sums);
+        add_blocks(job->bytes + at, (end - at) / BLOCK_BYTES, &lanes);
         at = end - (end - at) % BLOCK_BYTES;
     }
     uint64_t result = 0;
@@ -39,10 +39,11 @@ static void sum_part(void *context, size_t part)
         size_t count = smaller(sizeof buffer, end - at), blocks = (count + BLOCK_BYTES - 1) / BLOCK_BYTES;
         result |= !read_framed(job->frame, job->bytes, at, count, buffer);
         memset(buffer + count, 0, blocks * BLOCK_BYTES - count);
-        add_blocks(buffer, blocks, &sums);
+        add_blocks(buffer, blocks, &lanes);
     }
+    result = mix(0, result);
     for (size_t i = 0; i < BLOCK_WORDS; i++)
-        result = mix(mix(mix(0, result), sums.plain[i]), sums.weighted[i]);
+        result = mix(result, (uint64_t)lanes.state[i] << 32 | lanes.total[i]);
     job->results[part] = result;
 }
 

@@ -17,27 +17,26 @@ INLINE void store_bfloat16(uint16_t *to, size_t count, floats value)
     store_halves(to, count, (bits + (to_nearest_even & (words)(value == value))) >> 16);
 }
 
-/* A word's high half is folded into its low one, as sign bits would otherwise cancel in pairs. */
-static TARGET void fletcher_loop(const char *bytes, size_t blocks, Fletcher *sums)
+static TARGET void hash_loop(const char *bytes, size_t blocks, HashLanes *lanes)
 {
-    double_words plain[BLOCK_BYTES / VECTOR_BYTES], weighted[BLOCK_BYTES / VECTOR_BYTES];
-    memcpy(plain, sums->plain, BLOCK_BYTES);
-    memcpy(weighted, sums->weighted, BLOCK_BYTES);
-    for (; blocks; blocks--, bytes += BLOCK_BYTES) {
-        fetch_ahead(bytes);
+    words state[BLOCK_BYTES / VECTOR_BYTES], total[BLOCK_BYTES / VECTOR_BYTES];
+    memcpy(state, lanes->state, BLOCK_BYTES);
+    memcpy(total, lanes->total, BLOCK_BYTES);
+    for (; blocks; blocks--, bytes += BLOCK_BYTES)
         for (size_t i = 0; i < BLOCK_BYTES / VECTOR_BYTES; i++) {
-            double_words read = (double_words)load_words(bytes + i * VECTOR_BYTES, WORDS);
-            plain[i] += read ^ read >> 32;
-            weighted[i] += plain[i];
+            fetch_ahead(bytes + i * VECTOR_BYTES);
+            words mixed = state[i] ^ load_words(bytes + i * VECTOR_BYTES, WORDS);
+            /* A product carries changes upwards only, so the shift first brings the sign and the exponent down. */
+            state[i] = (mixed ^ mixed >> 17) * 0x9e3779b1u;
+            total[i] += state[i];
         }
-    }
-    memcpy(sums->plain, plain, BLOCK_BYTES);
-    memcpy(sums->weighted, weighted, BLOCK_BYTES);
+    memcpy(lanes->state, state, BLOCK_BYTES);
+    memcpy(lanes->total, total, BLOCK_BYTES);
 }
 
 /* A SiLU with no mask or residual has cases of its own: it is common, and bound by arithmetic rather than memory. */
 typedef enum { SUM_CENTRED, SUM_DY, SUM_PULLED_BACK, SUM_SILU } Summand;
-typedef enum { MAP_ALONE, MAP_FUSED, MAP_SILU, MAP_GRADIENT } Mapping;
+typedef enum { MAP_ALONE, MAP_FUSED, MAP_SILU, MAP_GRADIENT, MAP_COMPARE } Mapping;
 
 static bool is_bare_silu(const Affine *affine, const Operands *in)
 {
@@ -53,9 +52,17 @@ static bool is_bare_silu(const Affine *affine, const Operands *in)
                                     : FOR_MASK(loop, SUM_CENTRED, in, __VA_ARGS__))
 #define FOR_MAPPING(loop, affine, in, ...)                                                                             \
     (affine->dy_scale                          ? FOR_MASK(loop, MAP_GRADIENT, in, __VA_ARGS__)                         \
+     : affine->differs                         ? FOR_MASK(loop, MAP_COMPARE, in, __VA_ARGS__)                          \
      : is_bare_silu(affine, in)                ? loop(MAP_SILU, false, *in, __VA_ARGS__)                               \
      : in->residual || affine->activation.kind ? FOR_MASK(loop, MAP_FUSED, in, __VA_ARGS__)                            \
                                                : FOR_MASK(loop, MAP_ALONE, in, __VA_ARGS__))
+
+INLINE void report_unlike(const Affine *affine, words unlike)
+{
+    for (size_t lane = 0; affine->differs && lane < WORDS; lane++)
+        if (unlike[lane])
+            __atomic_store_n(affine->differs, true, __ATOMIC_RELAXED);
+}
 
 /* Where a tile begins in `Operands.keep`. */
 static size_t first_position(const Tile *tile)

@@ -25,7 +25,7 @@ void prepare_kernels(void)
 
 const Loops *loops_for(Dtype dtype) { return active_set->loops[dtype]; }
 
-void add_blocks(const char *bytes, size_t blocks, Fletcher *sums) { active_set->add_blocks(bytes, blocks, sums); }
+void add_blocks(const char *bytes, size_t blocks, HashLanes *lanes) { active_set->add_blocks(bytes, blocks, lanes); }
 
 static PyObject *instruction_set(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {

@@ -99,5 +99,5 @@ static bool supported(void)
 }
 
 const InstructionSet isa_avx2 = {
-    "avx2", supported, {&loops_float32, &loops_float64, &loops_bfloat16, &loops_float16}, fletcher_loop};
+    "avx2", supported, {&loops_float32, &loops_float64, &loops_bfloat16, &loops_float16}, hash_loop};
 #endif

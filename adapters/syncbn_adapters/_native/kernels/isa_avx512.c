@@ -69,5 +69,5 @@ static bool supported(void)
 }
 
 const InstructionSet isa_avx512 = {
-    "avx512", supported, {&loops_float32, &loops_float64, &loops_bfloat16, &loops_float16}, fletcher_loop};
+    "avx512", supported, {&loops_float32, &loops_float64, &loops_bfloat16, &loops_float16}, hash_loop};
 #endif

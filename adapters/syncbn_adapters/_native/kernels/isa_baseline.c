@@ -96,4 +96,4 @@ INLINE doubles min_doubles(doubles limit, doubles value) { return LIMIT_WHERE(va
 static bool supported(void) { return true; }
 
 const InstructionSet isa_baseline = {
-    "baseline", supported, {&loops_float32, &loops_float64, &loops_bfloat16, &loops_float16}, fletcher_loop};
+    "baseline", supported, {&loops_float32, &loops_float64, &loops_bfloat16, &loops_float16}, hash_loop};

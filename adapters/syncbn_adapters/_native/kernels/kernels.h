@@ -21,7 +21,7 @@ typedef struct {
 /* Arrays of one shape and dtype. Those that a pass does not use are NULL. */
 typedef struct {
     const void *x, *dy, *residual;
-    const void *y; /* a ReLU's output, which has the sign of its input and so may stand in for it */
+    const void *y; /* a ReLU's output, which has the sign of its input and so may stand in for it; or one to compare */
     void *out;
     /* Or NULL. For each position in [outer, inner], all ones if it counts, else zero; as wide as the type that the
      * dtype computes in. A position that does not count adds nothing to a sum, and has nothing of x in a map. */
@@ -37,10 +37,12 @@ typedef struct {
 } Tile;
 
 /* The output:     out = activation(z), where z = kept((x - mean) * scale + shift) + residual.
- * The gradient:   out = kept((x - mean) * scale + shift + dy * dy_scale). It is meant if dy_scale is given. */
+ * The gradient:   out = kept((x - mean) * scale + shift + dy * dy_scale). It is meant if dy_scale is given.
+ * A comparison:   *differs is set unless y is z, rounded before the residual too. It is meant if differs is given. */
 typedef struct {
     const double *mean, *scale, *shift, *dy_scale;
     Activation activation;
+    bool *differs;
 } Affine;
 
 /* Adds, for each channel, sum(g) to `plain` and sum(g * (x - centre)) to `weighted`. g is dy, or without it,
@@ -66,13 +68,15 @@ typedef struct {
     void (*narrow)(const double *from, size_t count, void *to);
 } Loops;
 
-/* Fletcher's two sums for each 64-bit word of a block. The second depends on the order of the blocks. */
-enum { BLOCK_WORDS = 8, BLOCK_BYTES = BLOCK_WORDS * sizeof(uint64_t) };
+/* Each word of a block has a lane, whose state it changes in a way that is one-to-one and not linear. So a change to one
+ * word always shows in the last state, and a later change that happens to undo it still shows in the total of all
+ * states. A block is several vectors long, since each step of a lane waits for the one before. */
+enum { BLOCK_WORDS = 64, BLOCK_BYTES = BLOCK_WORDS * sizeof(uint32_t) };
 typedef struct {
-    uint64_t plain[BLOCK_WORDS], weighted[BLOCK_WORDS];
-} Fletcher;
+    uint32_t state[BLOCK_WORDS], total[BLOCK_WORDS];
+} HashLanes;
 
-typedef void AddBlocks(const char *bytes, size_t blocks, Fletcher *sums);
+typedef void AddBlocks(const char *bytes, size_t blocks, HashLanes *lanes);
 
 typedef struct {
     const char *name;

@@ -1,4 +1,4 @@
-/* The loops that write a tile, as part of loops.h. */
+/* The loops that write a tile, or compare one with what they would write, as part of loops.h. */
 
 typedef struct {
     TYPED(Row) centre, scale, shift, dy_scale;
@@ -58,19 +58,35 @@ INLINE vector TYPED(affine)(Mapping mapping, Operands in, size_t at, size_t coun
     return mapping == MAP_FUSED && in.residual ? value + TYPED(read_on)(in.residual, at, count) : value;
 }
 
-INLINE void TYPED(apply)(Mapping mapping, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, words keep,
-                         Activation activation)
+INLINE vector TYPED(as_stored)(vector value)
 {
-    fetch_ahead((element *)in.out + at);
+    element stored[LANES];
+    TYPED(store)(stored, LANES, value);
+    return TYPED(load)(stored, LANES);
+}
+
+/* A comparison returns the bits that differ, and any other mapping none. */
+INLINE words TYPED(apply)(Mapping mapping, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, words keep,
+                          Activation activation)
+{
     vector value = TYPED(affine)(mapping, in, at, count, by, keep);
+    if (mapping == MAP_COMPARE) {
+        value = TYPED(as_stored)(value);
+        if (in.residual)
+            value = TYPED(as_stored)(value + TYPED(read_on)(in.residual, at, count));
+        return ((words)value ^ (words)TYPED(read_on)(in.y, at, count)) & first_words(count * sizeof(real) / 4);
+    }
+    fetch_ahead((element *)in.out + at);
     if (mapping == MAP_FUSED || mapping == MAP_SILU)
         value = TYPED(activate)(mapping == MAP_SILU ? (Activation){SILU, 0} : activation, value);
     TYPED(store)((element *)in.out + at, count, value);
+    return (words){0};
 }
 
-INLINE void TYPED(map_planes_of)(Mapping mapping, bool masked, Operands in, Tile tile, const TYPED(Factors) *factors,
-                                 Activation activation)
+INLINE words TYPED(map_planes_of)(Mapping mapping, bool masked, Operands in, Tile tile, const TYPED(Factors) *factors,
+                                  Activation activation)
 {
+    words unlike = {0};
     size_t position = masked ? first_position(&tile) : 0;
     for (size_t row = 0; row < tile.rows; row++, position += tile.channel_stride)
         for (size_t channel = 0; channel < tile.channels; channel++) {
@@ -78,35 +94,38 @@ INLINE void TYPED(map_planes_of)(Mapping mapping, bool masked, Operands in, Tile
             size_t at = tile.start + row * tile.row_stride + channel * tile.channel_stride, done = 0;
             for (; done + LANES <= tile.length; done += LANES) {
                 words keep = TYPED(kept_lanes)(masked, in.keep, position + done, LANES);
-                TYPED(apply)(mapping, in, at + done, LANES, by, keep, activation);
+                unlike |= TYPED(apply)(mapping, in, at + done, LANES, by, keep, activation);
             }
             if (tile.length % LANES) {
                 words keep = TYPED(kept_lanes)(masked, in.keep, position + done, tile.length % LANES);
-                TYPED(apply)(mapping, in, at + done, tile.length % LANES, by, keep, activation);
+                unlike |= TYPED(apply)(mapping, in, at + done, tile.length % LANES, by, keep, activation);
             }
         }
+    return unlike;
 }
 
 static TARGET void TYPED(map_planes)(const Operands *in, const Tile *tile, const Affine *affine)
 {
     TYPED(Factors) factors;
     TYPED(round_factors)(&factors, tile, *affine);
-    FOR_MAPPING(TYPED(map_planes_of), affine, in, *tile, &factors, affine->activation);
+    report_unlike(affine, FOR_MAPPING(TYPED(map_planes_of), affine, in, *tile, &factors, affine->activation));
 }
 
-INLINE void TYPED(map_columns_of)(Mapping mapping, bool masked, Operands in, Tile tile, size_t joined,
-                                  const TYPED(Factors) *factors, Activation activation)
+INLINE words TYPED(map_columns_of)(Mapping mapping, bool masked, Operands in, Tile tile, size_t joined,
+                                   const TYPED(Factors) *factors, Activation activation)
 {
+    words unlike = {0};
     size_t position = masked ? first_position(&tile) : 0;
     for (size_t row = 0; row < tile.rows; row += joined) {
         size_t width = smaller(joined, tile.rows - row) * tile.channels * tile.length, strips = width / LANES;
         size_t at = tile.start + row * tile.row_stride;
         words keep = TYPED(kept_row)(masked, in.keep, position + row);
         for (size_t strip = 0; strip < strips; strip++, at += LANES)
-            TYPED(apply)(mapping, in, at, LANES, TYPED(strip_factors)(factors, strip), keep, activation);
+            unlike |= TYPED(apply)(mapping, in, at, LANES, TYPED(strip_factors)(factors, strip), keep, activation);
         if (width % LANES)
-            TYPED(apply)(mapping, in, at, width % LANES, TYPED(strip_factors)(factors, strips), keep, activation);
+            unlike |= TYPED(apply)(mapping, in, at, width % LANES, TYPED(strip_factors)(factors, strips), keep, activation);
     }
+    return unlike;
 }
 
 static TARGET void TYPED(map_columns)(const Operands *in, const Tile *tile, const Affine *affine)
@@ -114,5 +133,5 @@ static TARGET void TYPED(map_columns)(const Operands *in, const Tile *tile, cons
     size_t joined = rows_to_join(in, tile);
     TYPED(Factors) factors;
     TYPED(column_factors)(&factors, tile, affine, joined);
-    FOR_MAPPING(TYPED(map_columns_of), affine, in, *tile, joined, &factors, affine->activation);
+    report_unlike(affine, FOR_MAPPING(TYPED(map_columns_of), affine, in, *tile, joined, &factors, affine->activation));
 }

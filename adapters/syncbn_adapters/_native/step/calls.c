@@ -157,6 +157,30 @@ static PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args)
     return end(&step, begin(&step) && write_output(&step, &output));
 }
 
+static PyObject *differs(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Shared shared;
+    PyObject *output_object;
+    Step step;
+    Output output;
+    bool found = false;
+    if (!PyArg_ParseTuple(args, SHARED_FORMAT "O!:differs", SHARED(shared), &PyTuple_Type, &output_object) ||
+        !read_step(&shared, Py_None, &step) || !read_step_output(output_object, REQUIRED, &step, &output))
+        return NULL;
+    if (output.activation.kind != NO_ACTIVATION)
+        return PyErr_Format(PyExc_ValueError, "only an output without an activation can be compared");
+    bool began = begin(&step);
+    if (began) {
+        Affine map = output_map(step.statistics, step.width, output.bias, output.activation, step.room);
+        Operands operands = {.x = step.x, .residual = output.operands.residual, .y = output.operands.out, .keep = step.keep};
+        map.differs = &found;
+        apply_affine(step.plan, &operands, &map);
+    }
+    PyObject *done = end(&step, began);
+    Py_XDECREF(done);
+    return done ? PyBool_FromLong(found) : NULL;
+}
+
 /* ---- Backward ---- */
 
 typedef struct {
@@ -215,6 +239,7 @@ static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *args)
 PyMethodDef step_functions[] = {
     {"forward", forward, METH_VARARGS, NULL},
     {"normalize", normalize, METH_VARARGS, NULL},
+    {"differs", differs, METH_VARARGS, NULL},
     {"backward", backward, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

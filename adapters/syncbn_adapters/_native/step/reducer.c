@@ -94,14 +94,14 @@ void reduce_moments(Rows rows, Vector weight, const Running *running, double eps
 Affine output_map(const double *statistics, size_t width, Vector bias, Activation activation, double *room)
 {
     widen(bias, width, 0, room);
-    return (Affine){statistics + MEANS * width, statistics + SCALES * width, room, NULL, activation};
+    return (Affine){statistics + MEANS * width, statistics + SCALES * width, room, NULL, activation, NULL};
 }
 
 Affine gradient_map(Rows rows, const double *statistics, double *room)
 {
     size_t width = (size_t)rows.width;
     FOR_RANKS(factor_channels, rows, statistics, room, room + width);
-    return (Affine){statistics + MEANS * width, room, room + width, statistics + SCALES * width, {NO_ACTIVATION, 0}};
+    return (Affine){statistics + MEANS * width, room, room + width, statistics + SCALES * width, {NO_ACTIVATION, 0}, NULL};
 }
 
 void write_parameter_gradients(Rows own, const double *statistics, Vector dweight, Vector dbias, double *room)

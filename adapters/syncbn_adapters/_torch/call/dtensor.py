@@ -11,6 +11,7 @@ from torch import Tensor
 
 from syncbn_core.errors import list_ranks
 
+from ..common import compat
 from ..common.checks import is_dtensor
 from ..common.inputs import Inputs, Running, kept_for
 from ..common.layout import dense_strides, laid_out_like
@@ -43,6 +44,7 @@ class _CheckVersions(torch.autograd.Function):
         return y
 
     @staticmethod
+    @compat.never_compiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         _ = ctx.saved_tensors  # which checks their versions
         return dy, None, None

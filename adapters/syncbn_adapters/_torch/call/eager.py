@@ -12,18 +12,18 @@ from ..._sync.group import Envelope
 from ..common import compat
 from ..common.checks import is_recorded_by_xla, refuse_batched_gradient
 from ..common.inputs import Inputs, kept_for
+from ..fuse.first_use import Output
 from ..fuse.fusion import Fusion
 from ..fuse.join import gradient_of_output
-from ..fuse.saved import let_go_before, offer
+from ..fuse.saved import let_go_before, offer, recipe_of
 from ..fuse.source import Source, versions_of
-from ..fuse.watched import Output
 from .profiling import profiled
 from .record import CallRecord
 from .second_order import differentiable_backward
 
 
 class SyncBatchNormFunction(torch.autograd.Function):
-    """A fused layer has a `source`, and a second output for the activation that joins it: see `fuse/join.py`."""
+    """A fused layer has a `source`, where the activation that joins it may leave a gradient: see `fuse/join.py`."""
 
     @staticmethod
     def forward(
@@ -32,9 +32,9 @@ class SyncBatchNormFunction(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        call: tuple[CallRecord, Envelope, Inputs, Source | None, bool],
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        record, envelope, inputs, source, has_port = call
+        call: tuple[CallRecord, Envelope, Inputs, Source | None],
+    ) -> Tensor:
+        record, envelope, inputs, source = call
         run = profiled(record.step.forward, record.group, record.state.identity, "forward")
         y, ctx.statistics = run(envelope, inputs)
         assert y is not None
@@ -49,19 +49,18 @@ class SyncBatchNormFunction(torch.autograd.Function):
         ctx.save_for_backward(x, inputs.mask, weight, *kept_for(inputs, y))
         if source is not None:
             source.node, source.statistics, source.shift = weakref.ref(ctx), ctx.statistics, ctx.shift
-        if not has_port:
-            return y
-        ctx.set_materialize_grads(False)
-        return y, record.step.hollow_like(y)
+            ctx.set_materialize_grads(False)
+        return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Any, at_port: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    @compat.never_compiled
+    def backward(ctx: Any, dy: Any) -> tuple[Tensor | None, ...]:
         record: CallRecord = ctx.record
         source, activation = ctx.source, record.activation
         x, mask, weight, *kept = ctx.saved_tensors if source is None else source.saved_tensors(is_last=True)
         if source is not None:
             source.fusion.note_backward()
-            dy, joined = gradient_of_output(source, x, mask, dy, at_port)
+            dy, joined = gradient_of_output(source, x, mask, dy)
             activation = activation or joined
         if compat.is_legacy_batched(dy) or compat.is_batched(dy):
             refuse_batched_gradient(record.state.identity)
@@ -81,23 +80,24 @@ def train_eagerly(record: CallRecord, inputs: Inputs) -> Tensor:
     envelope, inputs = record.prepare_forward(inputs, x.requires_grad and torch.is_grad_enabled())
     if fusion is not None:
         return _train_fused(fusion, record, envelope, inputs)
-    return _apply(x, inputs.weight, inputs.bias, inputs.residual, (record, envelope, inputs, None, False))
+    return _apply(x, inputs.weight, inputs.bias, inputs.residual, (record, envelope, inputs, None))
 
 
 def _train_fused(fusion: Fusion, record: CallRecord, envelope: Envelope, inputs: Inputs) -> Tensor:
     x, weight, bias, residual, mask, activation = inputs[:6]
     source, obstacle = Source(record.state.identity, fusion, record.step), record.hidden_by or _obstacle(record, inputs)
-    outputs: Any = _apply(x, weight, bias, residual, (record, envelope, inputs, source, obstacle is None))
-    y: Tensor = outputs[0] if obstacle is None else outputs
-    if y.requires_grad and compat.can_replace_saved_tensors():
+    y = _apply(x, weight, bias, residual, (record, envelope, inputs, source))
+    if y.requires_grad and not (x.requires_grad or (weight is not None and weight.requires_grad)):
+        obstacle = obstacle or "backward has no other use for its input"  # so the program is free to overwrite that
+    elif y.requires_grad and compat.can_replace_saved_tensors():
         source.held = x, mask, versions_of(x, mask)
         if fusion.recompute:
             with compat.without_subclass_overrides():
                 let_go_before(source, x, residual)
                 if obstacle is not None:
-                    offer(source, y, residual, activation, in_one_pass=True)
+                    offer(source, y, recipe_of(source, residual, activation, in_one_pass=True))
     if obstacle is None:
-        return Output(source, outputs[1], record.first or record, record.is_repeat).begin(y)
+        return Output(y, source, x, mask, record.first or record, record.is_repeat).begin(y)
     fusion.note(None if activation is not None else f"not followed: {obstacle}", activation)
     return y
 

@@ -23,6 +23,7 @@ def sync_batch_norm(state: LayerState, inputs: Inputs) -> Tensor:
     return _eagerly(state, inputs)
 
 
+@compat.never_compiled
 def _eagerly(state: LayerState, inputs: Inputs, between_graphs: bool = False) -> Tensor:
     record, blocks = begin(state, inputs)
     if between_graphs:

@@ -37,7 +37,7 @@ class CallRecord:
     first: CallRecord | None = None  # the one that it repeats, if that is known
 
     hidden_by: str | None = None  # what stands between a fused layer's output and the program
-    was_joined = False  # with an activation, in its latest run
+    may_join_again = False  # with an activation, as its latest run did
 
     # These are settled by `prepare_forward`, for a call that takes a step.
     number: int | None = None  # among the layer's synchronised calls, and so the same on every rank

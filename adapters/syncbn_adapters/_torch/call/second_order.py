@@ -13,6 +13,7 @@ from syncbn_core.backward import apply_gradient_factors, gradient_factors
 from syncbn_core.message import Direction
 from syncbn_core.moments import inverse_std
 
+from ..common import compat
 from ..common.activation import activate, pull_back
 from ..common.inputs import Gradients, Inputs
 from ..step.base import Kept
@@ -44,6 +45,7 @@ class GroupSum(torch.autograd.Function):
         return sum_over_group(first, second, record, direction)
 
     @staticmethod
+    @compat.never_compiled
     def backward(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
         return (*GroupSum.apply(first, second, ctx.record, True), None, None)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from syncbn_core import SyncError
 from syncbn_core.message import Identity
 
+from ..common import compat
 from ..common.checks import is_recorded_by_xla
 from .modes import Absence, this_thread
 
@@ -70,6 +71,7 @@ class _ExpectNoGradient(torch.autograd.Function):
         return torch.zeros_like(like)
 
     @staticmethod
+    @compat.not_compiled_alone
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None]:
         if torch.is_grad_enabled():  # as for a gradient penalty, whose weight is yet to come
             return None, None, None

@@ -80,9 +80,9 @@ def watch_for_writes(tensor: Tensor) -> bool:
     """Even those that leave its version as it is, as through `.data` or from C++. Returns whether that can be done.
 
     Its memory is marked as copy-on-write. With no other owner nothing is copied, but the mark goes when anyone asks for
-    a pointer to write through.
+    a pointer to write through. torch forbids that within `at::parallel_for`, so this is not for the host's memory.
     """
-    if _is_shared_lazily is None or not (tensor.is_cpu or tensor.is_cuda):
+    if _is_shared_lazily is None:
         return False
     try:
         torch._lazy_clone(tensor.detach())
@@ -150,6 +150,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
+def shows_output_to_hooks(module: nn.Module) -> bool:
+    """To its own, or to those of all modules."""
+    everyones = nn.modules.module
+    return bool(module._forward_hooks or everyones._global_forward_hooks or everyones._global_forward_pre_hooks)
+
+
 # ---- Tracers and the compiler
 
 CAST = torch.ops.aten._to_copy.default  # what a graph has for `.to(dtype)`
@@ -167,6 +173,39 @@ is_under_functorch: Callable[[], bool] = _private("_C._are_functorch_transforms_
 def outside_graphs(function: _Function) -> _Function:
     """As torch.compiler.disable, without importing Dynamo."""
     return cast(_Function, _private("_disable_dynamo", torch.compiler.disable)(function))
+
+
+_frames: Any = _private("_C._dynamo.eval_frame")
+
+
+def not_compiled_alone(function: _Function) -> _Function:
+    """Dynamo may trace into it, but a call that has fallen out of a graph starts no new one, here or below.
+
+    Before torch 2.7 that holds only for the function itself.
+    """
+    if hasattr(_frames, "set_code_exec_strategy"):
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    elif hasattr(_frames, "skip_code"):
+        _frames.skip_code(function.__code__)
+    return function
+
+
+def never_compiled(function: _Function) -> _Function:
+    """For where eager code is entered. Unlike `outside_graphs` it loads nothing, and from torch 2.7 costs nothing."""
+    if hasattr(_frames, "set_code_exec_strategy") or not hasattr(_frames, "skip_code"):
+        return not_compiled_alone(function)
+
+    @functools.wraps(function)
+    @not_compiled_alone
+    def run(*arguments: Any) -> Any:
+        compiler = _frames.set_eval_frame(None)
+        try:
+            return function(*arguments)
+        finally:
+            _frames.set_eval_frame(compiler)
+
+    return cast(_Function, run)
 
 
 def is_under_a_transform() -> bool:
@@ -232,12 +271,41 @@ NO_BACKWARD = -1
 current_backward: Callable[[], int] = _private("_C._current_graph_task_id")  # the number of the running backward pass
 next_node_number: Callable[[], int] = _private("autograd._get_sequence_nr")  # nodes are numbered as they are made
 is_forward_ad_enabled: Callable[[], bool] = _private("_C._is_fwd_grad_enabled")
-saved_tensor_hooks: Callable[[bool], object | None] = _private(
-    "_C._autograd._top_saved_tensors_default_hooks",
-    lambda _: "unknown",  # 2.6 lacks it
-)
+
+
+def _unknown_hooks(_: bool) -> str | None:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("there are some"):
+            return None
+    except RuntimeError:
+        return "unknown"
+
+
+# The innermost pair, or None. Torch 2.6 tells only whether there are any.
+saved_tensor_hooks: Callable[[bool], Any] = _private("_C._autograd._top_saved_tensors_default_hooks", _unknown_hooks)
 _running_node: Callable[[], Any] = _private("_C._current_autograd_node")
 SHOWS_SAVED_TENSORS = hasattr(_private("_C._autograd.SavedTensor"), "data")  # from 2.10 on
+
+
+def are_a_checkpoints(hooks: Any) -> bool:
+    """Those of torch's non-reentrant one, in its forward pass or its recomputation."""
+    return getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """At the end of the running pass. What it raises comes out of `backward()`."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def edges_of(node: Any) -> Any:
+    """Its `next_functions`, past any property that a Function's node has put there."""
+    owner: Any = super(BackwardCFunction, node) if isinstance(node, BackwardCFunction) else node
+    return owner.next_functions
+
+
+def is_a_frozen_convolution(node: Any) -> bool:
+    """Other operators save only what they will read, but this one keeps its input for the shape."""
+    return type(node).__name__ == "ConvolutionBackward0" and node.next_functions[1][0] is None
 
 
 def node_number(node: Any) -> int:

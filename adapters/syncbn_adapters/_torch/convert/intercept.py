@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, cast
 
 import torch
@@ -13,17 +15,26 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..call.entry import sync_batch_norm
-from ..common.calls import as_called
-from ..common.compat import check_input_dim, function_modes, is_compiling, shares_memory
+from ..common.calls import as_called, name_of
+from ..common.compat import check_input_dim, function_modes, is_compiling, not_compiled_alone, shares_memory
 from ..common.inputs import Inputs, Running
+from ..fuse.watched import plain_for_hooks
 from ..layer.fx import record_call
 from ..layer.module import SyncBatchNorm, pools_in_its_mode
 
 # Each spelling's parameters in order; both have a default for all that we read by name.
-_PARAMETERS = {
-    functional.batch_norm: ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
-    torch.batch_norm: ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"),
-}
+_OF_FUNCTIONAL = "input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"
+_OF_OPERATOR = "input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"
+
+
+def _parameters(function: Any) -> tuple[str, ...] | None:
+    """None unless it is batch norm. A profiler may have put wrappers of its own under torch's names."""
+    if is_compiling():
+        is_batch_norm = function is functional.batch_norm or function is torch.batch_norm
+        return None if not is_batch_norm else _OF_OPERATOR if function is torch.batch_norm else _OF_FUNCTIONAL
+    if name_of(function) != "batch_norm":
+        return None
+    return _OF_FUNCTIONAL if isinstance(function, FunctionType) else _OF_OPERATOR
 
 
 class _Interception(TorchFunctionMode):
@@ -34,11 +45,14 @@ class _Interception(TorchFunctionMode):
         self.mask = mask
         self.caught = False
 
+    @not_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not functional.batch_norm and func is not torch.batch_norm:
-            return (func if is_compiling() else as_called(func))(*args, **kwargs)
-        given = {**dict(zip(_PARAMETERS[func], args)), **kwargs}
+        if not is_compiling():
+            func, kwargs = as_called(sys._getframe(1), func, args, kwargs)
+        if (parameters := _parameters(func)) is None:
+            return func(*args, **kwargs)
+        given = {**dict(zip(parameters, args)), **kwargs}
         layer, x, mean = self.layer, given["input"], given["running_mean"]
         if not _takes_own_statistics(layer, x, mean):
             return func(*args, **kwargs)
@@ -92,6 +106,7 @@ def run_intercepted(
             )
     elif before is not None and ours is not None:
         _counter(layer).copy_(torch.where(ours != before, _counter(layer), before))
+    plain_for_hooks(layer, output)
     return output
 
 

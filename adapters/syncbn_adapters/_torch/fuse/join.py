@@ -1,15 +1,16 @@
-"""An activation that keeps nothing, because the layer before it takes its derivative.
+"""An activation that does not keep its input z, because the layer's input is enough to make that again.
 
-A fused layer's node has two outputs: z, and a port that has the shape of z but no values. The activation's node sends
-its gradient to the port as it is, and the layer's backward pass pulls it back on its way. Whatever else has used z
-sends its gradient to z. So there is one node and one exchange for each call, whichever ranks have joined.
+The graph is torch's: the activation's node has one edge, to the layer's, and saves one tensor with the history of z.
+But that placeholder has no values. And if nobody can want the gradient of z, the node leaves its own to the layer's
+backward pass, which pulls it back on its way. There is one exchange for each call, whichever ranks have joined.
 """
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,83 +18,114 @@ from torch import Tensor
 from ..common import compat
 from ..common.activation import Activation, activate, pull_back
 from .source import Source
+from .watched import OnNextUse
 
 
-def join(source: Source, z: Tensor, port: Tensor, activation: Activation, in_place: bool, is_next: bool) -> Tensor:
-    """`is_next`: whether autograd has made no node since the layer's."""
-    source.joined = activation
-    if in_place and is_next:
-        # Nothing else has an edge to z, nor ever will. So the two trade roles, which spares the anchor its node.
-        source.has_swapped = True
-        return _join(port, z, (source, z, port, True))
-    source.output = None if in_place else weakref.ref(z)
-    return _join(z, port, (source, z, _carry(z, (port,)), in_place))
+class Call(Protocol):
+    """A call's record, or that of the first call if a checkpoint is repeating it."""
+
+    may_join_again: bool
+
+
+def join(source: Source, call: Call, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
+    source.joined, source.deferred, call.may_join_again = activation, {}, True
+    placeholder = _carry(z, (source.step.hollow_like(z),))
+    y = _join(z, (source, placeholder, in_place))
+    if not in_place:
+        source.output = weakref.ref(z), compat.version(z)
+        OnNextUse(functools.partial(_keep, source, call, placeholder)).begin(z)
+    return y
+
+
+def _keep(source: Source, call: Call, placeholder: Tensor, z: Tensor) -> None:
+    """Whoever uses z again may want its gradient, or write to it where torch's activation would see that.
+
+    So z now lives for as long as if torch had saved it: with the placeholder, or from a checkpoint's recomputation on.
+    """
+    source.is_seen, call.may_join_again, vars(placeholder)["original"] = True, False, z
 
 
 def gradient_of_output(
-    source: Source, x: Tensor, mask: Tensor | None, of_z: Tensor | None, of_port: Tensor | None
+    source: Source, x: Tensor, mask: Tensor | None, of_z: Tensor | None
 ) -> tuple[Tensor, Activation | None]:
-    """What has reached the layer's node as one gradient, and the activation that it is yet to be pulled through."""
-    if source.has_swapped:
-        of_z, of_port = of_port, of_z
-    if of_port is None or source.joined is None:
+    """All that has reached the layer's node as one gradient, and the activation that it is yet to be pulled through."""
+    activation = source.joined
+    deferred = None if activation is None else source.deferred.pop(compat.current_backward(), None)
+    if activation is None or deferred is None:
         return torch.zeros_like(x) if of_z is None else of_z, None
     if of_z is None:
-        return of_port, source.joined
-    z = source.step.normalize(source.inputs(x, mask), source.statistics)
-    return of_z + pull_back(of_port, z, *source.joined), None
+        return deferred, activation
+    return of_z + pull_back(deferred, source.output_again(x, mask), *activation), None
 
 
 class _Carry(torch.autograd.Function):
-    """Other values with the history of a tensor. It lets that history be kept without the memory."""
+    """Other values with the history of a tensor."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, values: tuple[Tensor]) -> Tensor:
         return values[0].detach()
 
     @staticmethod
+    @compat.never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
 class JoinedActivation(torch.autograd.Function):
-    """Its first input takes the true gradient of z, as does the `anchor`. The second takes that of the activation."""
-
     @staticmethod
-    def forward(ctx: Any, true: Tensor, raw: Tensor, call: tuple[Source, Tensor, Tensor, bool]) -> Tensor:
-        source, z, ctx.anchor, in_place = call
-        ctx.source = source
+    def forward(ctx: Any, z: Tensor, call: tuple[Source, Tensor, bool]) -> Tensor:
+        ctx.source, placeholder, in_place = call
+        ctx.save_for_backward(placeholder)  # a checkpoint goes by their order, and its recomputation may not join
         if in_place:
             ctx.mark_dirty(z)
-        assert source.joined is not None
-        return source.step.activate(z, source.joined, in_place)
+        y: Tensor = ctx.source.step.activate(z, ctx.source.joined, in_place)
+        return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    @compat.never_compiled
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None]:
         source: Source = ctx.source
-        is_seen = source.is_seen or (source.output is not None and source.output() is not None)
-        if not is_seen and not torch.is_grad_enabled():
-            return None, dy, None
-        x, mask, *_ = source.saved_tensors(is_last=False)
-        z = source.step.normalize(source.inputs(x, mask), source.statistics)
-        assert source.joined is not None
+        [saved] = ctx.saved_tensors  # so a checkpoint recomputes just when it does on a rank that has not joined
+        activation, z = source.joined, _input_if_there(source, saved)
+        assert activation is not None
+        # A device's streams are kept in order only for the gradients that autograd carries.
+        if z is None and not source.is_seen and dy.is_cpu and not torch.is_grad_enabled():
+            source.deferred[compat.current_backward()] = dy
+            return None, None
+        if z is None:
+            with torch.no_grad():
+                z = source.output_again(*source.saved_tensors(is_last=False)[:2])
         if not torch.is_grad_enabled():
-            return pull_back(dy, z, *source.joined), None, None
+            return pull_back(dy, z, *activation), None
         # This is the graph of a rank that has not joined, so the second backward pass sends the same messages.
-        z = _carry(ctx.anchor, (z,))
-        return *torch.autograd.grad(activate(z, *source.joined), z, dy, create_graph=True), None, None
+        z = _carry(saved, (z,))
+        return torch.autograd.grad(activate(z, *activation), z, dy, create_graph=True)[0], None
+
+
+def _input_if_there(source: Source, saved: Tensor) -> Tensor | None:
+    """The values of z, if a recomputation has saved it or the program still has it."""
+    if any(saved.stride()):
+        return saved.detach()
+    z = source.output and source.output[0]()
+    if source.output is None or z is None:
+        return None
+    source.is_seen = True
+    with compat.without_subclass_overrides():
+        return z.detach() if compat.version(z) == source.output[1] else None
 
 
 def _register_hook(node: Any, hook: Callable[..., Any]) -> Any:
-    """Such a hook, as from `Module.register_backward_hook`, gets what it would get from torch's activation."""
-
-    def without_port(of_inputs: tuple[Any, ...], of_outputs: tuple[Any, ...]) -> Any:
-        changed = hook(of_inputs[:1], of_outputs)
-        return changed and (*changed, *of_inputs[1:])
-
+    """Such a hook, as from `Module.register_backward_hook`, is given the gradient of z."""
     node.source.is_seen = True
-    return super(type(node), node).register_hook(without_port)
+    return super(type(node), node).register_hook(hook)
+
+
+def _next_functions(node: Any) -> Any:
+    """Whoever walks on to the layer's node may take its gradient, as torch's pipeline schedules do."""
+    node.source.is_seen = True
+    return compat.edges_of(node)
 
 
 compat.node_class(JoinedActivation).register_hook = _register_hook
+compat.node_class(JoinedActivation).next_functions = property(_next_functions)
 _carry, _join = compat.bare_apply(_Carry), compat.bare_apply(JoinedActivation)

@@ -42,15 +42,16 @@ def recipe_of(
     return Recipe(source, residual.detach(), activation, in_one_pass) if _is_kept(residual, source.node()) else None
 
 
-def offer(
-    source: Source, y: Tensor, residual: Tensor | None, activation: Activation | None, in_one_pass: bool = False
-) -> None:
-    recipe = recipe_of(source, residual, activation, in_one_pass) if source.fusion.recompute else None
+def offer(source: Source, y: Tensor, recipe: Recipe | None) -> None:
     node: Any = recipe and y.grad_fn
     if recipe is not None and node is not None:
         recipe.describe(y)
         source.recipes += (recipe,)
         node.metadata[_OFFER] = weakref.ref(recipe)
+
+
+def has_offer(tensor: Tensor) -> bool:
+    return _offered(tensor.grad_fn) is not None
 
 
 def let_go_before(source: Source, x: Tensor, residual: Tensor | None) -> None:
@@ -63,7 +64,7 @@ def let_go_before(source: Source, x: Tensor, residual: Tensor | None) -> None:
         if not node:
             continue
         earlier: Any = getattr(node, "source", None)  # a fused layer's node has one, and so has its activation's
-        is_ours, parents = isinstance(earlier, Source), node.next_functions
+        is_ours, parents = isinstance(earlier, Source), compat.edges_of(node)
         if not parents or (is_ours and earlier.has_looked_back) or _SEEN in node.metadata:
             continue
         node.metadata[_SEEN] = True
@@ -73,6 +74,8 @@ def let_go_before(source: Source, x: Tensor, residual: Tensor | None) -> None:
 
 
 def _let_go(node: Any, slot: Any, saved: Tensor, verdicts: dict[object, bool]) -> None:
+    if vars(saved):  # a Function that has set attributes on it would miss them
+        return
     y = compat.base_of(saved)
     maker: Any = y.grad_fn or node  # a node saves its own output without its history
     pad = compat.padding_by(maker)
@@ -116,11 +119,12 @@ def _can_be_read_later(tensor: Tensor) -> bool:
 
 
 def _is_kept(residual: Tensor, layers_node: Any) -> bool:
-    """Whether a node near the layer has saved it, as the first convolution of a residual block does."""
+    """Whether a node near the layer will read it, as the first convolution of a residual block does."""
     nodes, maker, mark = [layers_node], residual.grad_fn, mark_of(residual)
     for node in itertools.islice(nodes, _NODES_SEARCHED):
-        if any(_is_plain(saved) and mark_of(saved) == mark for _, saved in compat.saved_as_they_are(node)):
+        kept = [] if compat.is_a_frozen_convolution(node) else compat.saved_as_they_are(node)
+        if any(_is_plain(saved) and mark_of(saved) == mark for _, saved in kept):
             return True
         if node is not maker:
-            nodes += [parent for parent, _ in node.next_functions if parent is not None and parent not in nodes]
+            nodes += [parent for parent, _ in compat.edges_of(node) if parent is not None and parent not in nodes]
     return False

@@ -29,8 +29,8 @@ class Source:
     has_looked_back = False  # over all that its node leads to
 
     joined: Activation | None = None
-    has_swapped = False  # whether the node's two outputs have traded roles
-    output: weakref.ref[Tensor] | None = None  # if it is still to be had after the activation
+    deferred: dict[int, Tensor]  # the gradient of that activation's output, for each backward pass that is under way
+    output: tuple[weakref.ref[Tensor], int] | None = None  # with its version, if the activation has left it as it was
     is_seen = False  # whether anyone may have asked for its gradient since
 
     _unpacked: tuple[int, tuple[Any, ...]] | None = None
@@ -53,6 +53,9 @@ class Source:
     def inputs(self, x: Tensor, mask: Tensor | None) -> Inputs:
         """From which the step's `normalize` makes the layer's own output."""
         return Inputs(x.detach(), None, self.shift, None, mask, None)
+
+    def output_again(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return self.step.normalize(self.inputs(x, mask), self.statistics)
 
 
 def versions_of(x: Tensor, mask: Tensor | None) -> list[int]:

@@ -20,6 +20,7 @@ from ..common import compat
 from ..common.activation import check_activation
 from ..common.checks import check_momentum
 from ..common.inputs import Inputs, Running
+from ..fuse.watched import plain_for_hooks
 from .fx import record_call
 
 if TYPE_CHECKING:
@@ -88,7 +89,10 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
         if (self.track_running_stats or not training) and mean is not None and var is not None:
             running = Running(mean, var, counter, self.momentum)
         inputs = Inputs(input, weight, bias, residual, mask, state.activation, running, self.eps, training)
-        return sync_batch_norm(state, inputs)
+        output = sync_batch_norm(state, inputs)
+        if state.fusion is not None:
+            plain_for_hooks(self, output)
+        return output
 
     def train(self, mode: bool = True) -> Self:
         if mode != self.training:

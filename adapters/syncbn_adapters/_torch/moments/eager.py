@@ -27,6 +27,7 @@ class EagerMoments(torch.autograd.Function):
         return rows
 
     @staticmethod
+    @compat.never_compiled
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, mask, rows = ctx.saved_tensors
         if compat.is_legacy_batched(upstream) or compat.is_batched(upstream):

@@ -69,6 +69,7 @@ def _has_a_name(process_group: object) -> bool:
     return process_group is None or isinstance(process_group, torch.distributed.ProcessGroup)
 
 
+@compat.never_compiled
 def _eagerly(x: Tensor, mask: Tensor | None, dims: list[int], shape: list[int], who: tuple[Any, ...]) -> Tensor:
     state = Caller.of(*who).state(shape)
     if compat.is_under_a_transform():

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..._sync.group import Envelope
 from ..common.activation import Activation, activate
 from ..common.inputs import Gradients, Inputs, replaced
-from ..common.layout import working_dtype
 from ..common.padding import Padding
+from .checksum import checksum
 
 Kept = Any  # the rows of `Statistics`, as a tensor or in a cheaper form that the step's `as_rows` knows
 
@@ -58,20 +58,25 @@ class Step(ABC):
         return bias.clone()
 
     def hollow_like(self, y: Tensor) -> Tensor:
-        """A new tensor that has the shape of its output, but memory for one value."""
+        """A tensor that has the shape of its output, but memory for one value."""
         if self._hollow is None:
             self._hollow = y.new_empty_strided(y.shape, (0,) * y.dim())
-        return self._hollow.detach()
+        return self._hollow
 
     def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
         """`z` is an output of this step."""
         return activate(z, *activation, in_place)
 
+    def differs(self, inputs: Inputs, statistics: Kept, z: Tensor) -> bool | Tensor:
+        """Whether `z` is not the output, with the residual added to that as torch would add it."""
+        made, z = self.normalize(replaced(inputs, residual=None), statistics), z.detach()
+        if inputs.residual is not None:
+            made.add_(inputs.residual)
+        return ((made != z) & ((made == made) | (z == z))).any()
+
     def checksum(self, y: Tensor) -> int | Tensor:
-        """Of a tensor like its output. Sums along the channels and across them, so that values cannot trade places."""
-        y, dtype = y.detach(), working_dtype(y)
-        sums = torch.cat([y.sum(1, dtype=dtype).flatten(), y.sum((0, *range(2, y.dim())), dtype=dtype)])
-        return sums.view(torch.int32)  # as bits, in which NaN equals itself
+        """Of a tensor with the shape and dtype of its output."""
+        return checksum(y)
 
     def checksum_within(self, padded: Tensor, padding: Padding) -> int | Tensor:
         """That of the tensor inside, if there is nothing but zeros around it."""

@@ -107,7 +107,17 @@ class NativeStep(Step):
         rows = Statistics(counts=0, mean=0, invstd=1, scale=1, mean_remainder=0)  # type: ignore[arg-type]
         return bytearray(np.repeat(np.array(rows, np.float64), self._dense.sizes[1]))
 
+    def differs(self, inputs: Inputs, statistics: Kept, z: Tensor) -> bool:
+        x, _, bias, residual, mask = inputs[:5]
+        if extension.signature(z, x) != self._usual_pair:
+            z, x = self._dense.arrange(z.detach(), x)
+        mask = mask if mask is None else _dense_mask(mask)
+        output = z, bias, self._arranged(residual), None
+        return extension.differs(self._layout, _threads(), x, mask, statistics, output)
+
     def checksum(self, y: Tensor) -> int:
+        if extension.signature(y, y) != self._usual_pair:
+            [y] = self._dense.arrange(y.detach())
         return extension.checksum(self._layout, _threads(), y, None)
 
     def checksum_within(self, padded: Tensor, padding: Padding) -> int | Tensor:

@@ -1,0 +1,204 @@
+"""What the first use of a fused layer's output leads to.
+
+| First use | Then |
+|---|---|
+| an operation that does nothing | it is still watched |
+| an activation | they are joined: see `join.py` |
+| a sum with a tensor like it | the sum is watched, and an activation of that keeps a recipe in place of its input |
+| anything else | torch runs it |
+
+Two rules hold for all of them. What was seen earlier is not trusted: at the moment of use, the tensor must still have
+the history and the values that it began with. And where somebody else is looking, torch runs the program's own call.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from ..common import compat
+from ..common.activation import Activation
+from .join import Call, join
+from .operations import MAY_DO_NOTHING, as_activation, is_sum
+from .recipes import Recipe
+from .saved import has_offer, offer, recipe_of
+from .source import Source
+from .watched import OnNextUse, Run, Watch
+
+UNSEEN = "nothing in Python"
+
+
+def _circumstances(tensor: Tensor) -> tuple[object, ...]:
+    """A Function that returns a tensor gives that very object its own history, as a reentrant checkpoint does.
+
+    The node tells the history, since those of a layer and of a sum have only one output.
+    """
+    return tensor.grad_fn, tensor.requires_grad, compat.version(tensor), threading.get_ident()
+
+
+def _is_observed() -> bool:
+    """A tracer or a dispatch mode is to see the program's own operations. A selective checkpoint even replays them."""
+    return bool(compat.dispatch_modes()) or compat.is_tracing() or compat.is_under_a_transform()
+
+
+def _keeps_its_output(activation: Activation, in_place: bool) -> bool:
+    """torch's own is then as good as joined: the next layer keeps that tensor too, and a write to it moves the kink."""
+    return activation.name == "relu" or (activation.name == "leaky_relu" and in_place)
+
+
+class _Unused(Watch, ABC):
+    def __init__(self, tensor: Tensor, source: Source, reports: bool, may_mark: bool) -> None:
+        self._source, self._began_in = source, _circumstances(tensor)
+        self._reports = reports  # to `describe`; a recomputation does not
+        self._may_mark, self._is_marked, self._was_written_to = may_mark, False, False
+
+    def begin(self, tensor: Tensor) -> Tensor:
+        self._is_marked = self._may_mark and compat.watch_for_writes(tensor)
+        return super().begin(tensor)
+
+    def end(self, tensor: Tensor) -> None:
+        self._was_written_to = self._is_marked and compat.end_watch_for_writes(tensor)
+
+    def _is_unchanged(self, tensor: Tensor) -> bool:
+        """Unless it was marked, its values are yet to be compared."""
+        return not self._was_written_to and _circumstances(tensor) == self._began_in
+
+    def pass_over(self, tensor: Tensor, name: str) -> None:
+        is_unchanged = self._is_unchanged(tensor)
+        self._report(name if is_unchanged else f"a change, a checkpoint's end or another thread, {name}")
+        if is_unchanged and self._source.fusion.recompute and not _is_observed():
+            offer(self._source, tensor, self._recipe(tensor, None))
+
+    def use(self, tensor: Tensor, name: str, run: Run) -> Any:
+        is_recorded = torch.is_grad_enabled() or not tensor.requires_grad
+        if is_recorded and not torch.is_inference_mode_enabled() and self._is_unchanged(tensor) and not _is_observed():
+            if (activation := as_activation(name, run.args[1:], run.keywords)) is not None:
+                return self._activate(tensor, run, *activation)
+            if name in MAY_DO_NOTHING:
+                return self._outlast(tensor, run, name)
+            if is_sum(name, run.args, run.keywords):
+                return self._add(tensor, run, name)
+        return super().use(tensor, name, run)
+
+    def _outlast(self, tensor: Tensor, run: Run, name: str) -> Any:
+        result = run()
+        if result is tensor and self._is_unchanged(tensor):
+            return self.begin(tensor)
+        self.pass_over(tensor, name)
+        return result
+
+    def _add(self, tensor: Tensor, run: Run, name: str) -> Any:
+        return super().use(tensor, name, run)
+
+    @abstractmethod
+    def _activate(self, tensor: Tensor, run: Run, activation: Activation, in_place: bool) -> Any: ...
+
+    @abstractmethod
+    def _recipe(self, tensor: Tensor, activation: Activation | None) -> Recipe | None:
+        """For this activation of it, if its values are those that a recipe would begin with."""
+
+    def _report(self, taken_by: str, activation: Activation | None = None) -> None:
+        if self._reports:
+            self._source.fusion.note(taken_by, activation)
+
+
+@final
+class Output(_Unused):
+    def __init__(self, z: Tensor, source: Source, x: Tensor, mask: Tensor | None, call: Call, is_repeat: bool) -> None:
+        # On the host the mark is not safe, and there the values can be compared without a wait.
+        super().__init__(z, source, not is_repeat, may_mark=z.is_cuda and z.requires_grad)
+        self._made_from = (x, mask) if z.requires_grad else None
+        self._hooks, self._next_node = compat.saved_tensor_hooks(True), compat.next_node_number()
+        # Or a recomputation would not save the input that its forward's activation expects.
+        self._call, self._may_join, call.may_join_again = call, call.may_join_again or not is_repeat, False
+        self._report(UNSEEN)
+
+    def _has_its_values(self, z: Tensor) -> bool:
+        """C++ and TorchScript can write to it and leave no other trace."""
+        source = self._source
+        assert self._made_from is not None
+        return self._is_marked or not source.step.differs(source.inputs(*self._made_from), source.statistics, z)
+
+    def _recipe(self, tensor: Tensor, activation: Activation | None) -> Recipe | None:
+        recipe = recipe_of(self._source, None, activation)
+        return recipe if recipe is not None and self._has_its_values(tensor) else None
+
+    def _can_save_less(self) -> bool:
+        """Hooks get what torch's activation would give them, but for those of the checkpoint that the layer ran in."""
+        hooks = compat.saved_tensor_hooks(True)
+        if hooks is None or hooks != self._hooks:
+            return hooks is self._hooks
+        # With no node between them, a forward and its recomputation are sure to mean the same activation.
+        return compat.are_a_checkpoints(hooks) and self._may_join and compat.next_node_number() == self._next_node
+
+    def _activate(self, tensor: Tensor, run: Run, activation: Activation, in_place: bool) -> Any:
+        source = self._source
+        if not tensor.requires_grad or _keeps_its_output(activation, in_place):
+            recipe = self._recipe(tensor, activation) if source.fusion.recompute else None
+            y = run()
+        elif self._can_save_less() and self._has_its_values(tensor):
+            recipe = recipe_of(source, None, activation) if source.fusion.recompute else None
+            y = join(source, self._call, tensor, activation, in_place)
+        else:
+            self._report(activation.name)
+            return run()
+        self._report(activation.name, activation)
+        offer(source, y, recipe)
+        return y
+
+    def _add(self, tensor: Tensor, run: Run, name: str) -> Any:
+        self._report("add")
+        residual = run.args[run.args[0] is tensor]
+        is_ordinary = type(residual) is Tensor and residual.layout == torch.strided and not residual.is_inference()
+        if not is_ordinary or residual is tensor or (residual.shape, residual.dtype) != (tensor.shape, tensor.dtype):
+            return run()
+        version, total = compat.version(residual), run()
+        if total is residual or type(total) is not Tensor or total.stride() != tensor.stride():
+            return total
+        return _Sum(total, self._source, self._reports, self._is_marked, residual, version).begin(total)
+
+
+@final
+class _Sum(_Unused):
+    """torch's own operations run, so a checkpoint and the other ranks see no difference."""
+
+    def __init__(
+        self, total: Tensor, source: Source, reports: bool, may_mark: bool, residual: Tensor, version: int
+    ) -> None:
+        super().__init__(total, source, reports, may_mark)
+        self._residual, self._residuals_version = weakref.ref(residual), version
+        # A residual is of use if a node keeps it, or if it has a recipe. Only the latter needs us to keep it till then.
+        self._until_used = residual if source.held is not None and has_offer(residual) else None
+
+    def _report(self, taken_by: str, activation: Activation | None = None) -> None:
+        super()._report(f"add, {taken_by}", activation)
+
+    def _recipe(self, tensor: Tensor, activation: Activation | None) -> Recipe | None:
+        residual = self._residual()
+        if residual is None or compat.version(residual) != self._residuals_version:
+            return None
+        recipe = recipe_of(self._source, residual, activation)
+        # A mark vouches for the sum, and a residual's recipe for the residual.
+        if recipe is None or (self._is_marked and recipe.depth > 1):
+            return recipe
+        return recipe if recipe.begins_with(tensor, residual) else None
+
+    def _activate(self, tensor: Tensor, run: Run, activation: Activation, in_place: bool) -> Any:
+        source, is_joined = self._source, _keeps_its_output(activation, in_place)
+        recipe = self._recipe(tensor, activation) if source.fusion.recompute or not is_joined else None
+        y = run()
+        if recipe is not None and not is_joined:
+            of_sum = recipe.without_activation()
+            for slot, saved in compat.saved_as_they_are(y.grad_fn):
+                of_sum.replace(slot, saved)
+                is_joined = True
+            if is_joined and y is not tensor:
+                OnNextUse(of_sum.keeper(compat.version(tensor))).begin(tensor)
+        self._report(activation.name, activation if is_joined else None)
+        offer(source, y, recipe if source.fusion.recompute else None)
+        return y
