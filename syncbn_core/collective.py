@@ -165,7 +165,7 @@ class Directory:
         self.by_request: dict[Hashable, Any] = {}  # as a layer put it
         self.by_scope: dict[Hashable, Any] = {}  # with its defaults filled in, and so the same on every rank
         self.by_members: dict[Hashable, Any] = {}  # as set-up found them
-        self.callers: dict[Hashable, Any] = {}  # what the calls of `moments` keep, having no layer
+        self.callers: Any = None  # what the calls of `moments` keep, having no layer
         self.warnings: set[str] = set()
         self.set_up_was_cut_short = False
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .errors import Advice, list_ranks
-from .message import MOMENTS_PREFIX, Direction, Header
+from .message import FUNCTION_PREFIXES, MOMENTS_PREFIX, Direction, Header
 
 
 def find_fault(headers: Sequence[Header | None], ranks: Sequence[int], advice: Advice) -> str | None:
@@ -29,7 +29,7 @@ def _contrast(header: Header | None, known: Sequence[Header]) -> str:
     if header is None:
         return "a collective that is not a batch norm's"
     text = str(header)
-    shows_its_shape = header.direction is Direction.ALLGATHER or header.label.startswith(MOMENTS_PREFIX)
+    shows_its_shape = header.direction is Direction.ALLGATHER or header.label.startswith(FUNCTION_PREFIXES)
     if not shows_its_shape and _differ(known, "width"):
         text += f" with {header.width} channels"
     if not _differ(known, "digest") and _differ(known, "ordinal"):
@@ -43,6 +43,8 @@ def _contrast(header: Header | None, known: Sequence[Header]) -> str:
 
 def _remedy(known: Sequence[Header], advice: Advice) -> str:
     if known and all(header.direction is Direction.ALLGATHER for header in known):
+        if _differ(known, "needs_grad") and not _differ(known, "digest"):
+            return "Only some ranks would join the backward pass. If it needs no gradient, gather its .detach()."
         return "Every rank of a group must gather the same name, shape and dtype, in the same order."
     if _differ(known, "direction"):
         skipped = "If one rank skips a backward pass, all must: scale its loss by zero instead."

@@ -30,7 +30,8 @@ CHECKED_WORDS = 9  # these must be equal on all ranks; the label after them is f
 HEADER_WORDS = CHECKED_WORDS + _LABEL_BYTES // _WORD_BYTES
 COUNT = HEADER_WORDS
 VECTORS = COUNT + 1
-MOMENTS_PREFIX = "moments "  # of the name that a call of that function has in place of a layer's
+# Of the name that a call of such a function has in place of a layer's. That name tells its shape too.
+FUNCTION_PREFIXES = MOMENTS_PREFIX, ALLGATHER_PREFIX = "moments ", "allgather "
 
 
 class _Name(str):
@@ -146,7 +147,7 @@ class Header(NamedTuple):
 
 def _describe_layer(named: bool, label: str) -> str:
     if named:
-        return label if label.startswith(MOMENTS_PREFIX) else f"layer '{label}'"
+        return label if label.startswith(FUNCTION_PREFIXES) else f"layer '{label}'"
     return f"the unnamed layer built at {label}" if label else "an unnamed layer"
 
 

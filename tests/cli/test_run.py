@@ -72,3 +72,10 @@ def test_a_python_without_syncbn_starts_as_ever(tmp_path):
 def test_mistakes(tmp_path, command, message):
     done = run(*command, cwd=tmp_path)
     assert done.returncode and message in done.stderr and "Traceback" not in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL"])
+def test_a_signal_leaves_no_file_behind(tmp_path, ending):
+    (tmp_path / "script.py").write_text(f"import os, signal; os.kill(os.getpid(), signal.{ending})")
+    assert run(SYNCBN, "run", "script.py", cwd=tmp_path).returncode < 0
+    assert not list((tmp_path / "temporary").iterdir())

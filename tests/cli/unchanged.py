@@ -102,6 +102,9 @@ def with_byteps():
     assert bps.poll(handle) and bps.synchronize(handle).tolist() == [[other, 7] for other in node]
     assert bps.synchronize(bps.ops.push_pull_async_inplace(torch.ones(1), average=False, name="sum")) == len(everyone)
     assert bps.allgather(own, node_local=False).tolist() == [[other, 7] for other in everyone]
+    own = torch.ones(1, 2, requires_grad=True)
+    bps.allgather(own).backward((torch.arange(2.0 * len(everyone)) * (bps.rank() + 1)).view(-1, 2))
+    assert own.grad.tolist() == [[(2 * bps.rank() + n) * sum(other + 1 for other in everyone) for n in range(2)]]
 
 
 if __name__ == "__main__":

@@ -96,6 +96,13 @@ def test_a_rank_may_build_extra_layers_and_copies(job):
             check_step(job, layer, unequal_batches(job, seed=seed))
 
 
+def test_a_rank_whose_input_has_no_channels(job):
+    job.set(SYNCBN_DEBUG="1")  # Gloo aborts on another width
+    layer = job.layer(affine=False, track_running_stats=False, name="any width")
+    assert layer(batch(job)[:, :0]).shape[1] == 0
+    assert_fault(job, [layer], lambda: layer(batch(job)[:, : 3 * bool(job.rank)]), "layer 'any width' (forward) with")
+
+
 def test_allgathers_of_different_shapes(job):
     tensor = torch.zeros((2, 3) if job.rank == 0 else (3, 2))
     fragment = "allgather of float32[2, 3] on rank 0 met allgather of float32[3, 2]"

@@ -117,3 +117,26 @@ def test_backward_passes_in_different_orders_are_named(job):
     means = [job.api.moments(x, 0, scope="global")[0] for _ in range(2)]
     with pytest.raises(SyncError, match="of its latest call"):
         means[job.rank % 2].sum().backward()
+
+
+def test_an_empty_remaining_shape_is_compared_too(job):
+    job.set(SYNCBN_DEBUG="1")  # Gloo aborts on another width
+    with pytest.raises(SyncError, match=r"moments of shape \[0\] \(forward\) on rank 0 met moments of shape \[2\]"):
+        job.api.moments(torch.randn(2 if job.rank else 0, 3), 1, scope="global")
+    check_moments(job, parts(job, lambda _: (2, 3)), 1)
+
+
+@pytest.mark.layer_only
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_call_in_a_gradient_hook_is_not_taken_for_a_recomputation(job, reentrant):
+    def mean_of(x):
+        return job.api.moments(x, 0, scope="global", name=f"in a hook, {reentrant}")[0]
+
+    tensors, means = parts(job, lambda _: (2, 3)), []
+    x = tensors[job.rank].to(job.device).requires_grad_()
+    x.register_hook(lambda _: means.append(mean_of(x.detach())))
+    with job.api.unsynced():
+        own = mean_of(x) if reentrant is None else checkpoint(mean_of, x * 1, use_reentrant=reentrant)
+    own.sum().backward()
+    assert_close(own, tensors[job.rank].mean(0), 1e-12)
+    assert_close(*means, torch.cat(tensors).mean(0), 1e-12)

@@ -10,6 +10,7 @@ from torch import nn
 
 from syncbn_adapters._sync import transport as _transport
 from tests.contract.test_exactness import channels_last, check_the_weight_gradient
+from tests.rig.gather import check_gathered_gradient
 from tests.rig.oracle import (
     ACTIVATIONS,
     TOLERANCE,
@@ -102,6 +103,10 @@ def test_allgather_is_exact(job, scope, on_device):
         assert gathered.dtype == mine.dtype and gathered.device == mine.device
         assert torch.equal(gathered.cpu(), torch.stack(theirs))
         assert torch.equal(gathered.cpu().double().signbit(), torch.stack(theirs).double().signbit())
+
+
+def test_allgather_carries_a_gradient(job):
+    check_gathered_gradient(job, (3, 5), torch.float32)
 
 
 def test_a_converted_model_trains_as_one_process_on_the_joined_batch(job):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from syncbn import moments
+from syncbn_adapters._torch.call.state import LayerState
 from tests.rig.manual import run_block
 from tests.rig.moments import check_moments, parts
 from tests.rig.oracle import AT_LARGE_MEAN, assert_close, check_step, make_batch, randomise, unequal_batches
@@ -45,15 +47,44 @@ def test_a_running_observation_normaliser(job):
     assert all(torch.equal(theirs, normaliser.seen) for theirs in job.share(normaliser.seen))
 
 
-def test_vicregs_variance_term_under_ddp(job):
-    variance_term = run_block("moments.md", "VICReg's variance term")["variance_term"]
-    alone, inputs = nn.Linear(3, 8, bias=False).double(), parts(job, lambda rank: (rank + 1, 3))
-    replica = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
-    loss, expected = variance_term(replica(inputs[job.rank])), (1 - (alone(torch.cat(inputs)).var(0) + 1e-4).sqrt())
-    (loss + expected.relu().mean()).backward()
-    assert loss > 0 and alone.weight.grad.any()
-    assert_close(loss, expected.relu().mean(), 1e-10)
-    assert_close(replica.module.weight.grad, alone.weight.grad, 1e-10)
+def test_vicregs_loss_under_ddp(job):
+    def whole_loss(first, second):
+        loss = 25 * functional.mse_loss(first, second)
+        for embeddings in (first, second):
+            covariance = embeddings.T.cov()
+            loss = loss + 25 * (1 - (covariance.diagonal() + 1e-4).sqrt()).relu().mean() / 2
+            loss = loss + (covariance.square().sum() - covariance.diagonal().square().sum()) / 8
+        return loss
+
+    vicreg = run_block("moments.md", "VICReg's loss")["vicreg"]
+    alone = nn.Sequential(nn.Linear(3, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8)).double()
+    replica = nn.parallel.DistributedDataParallel(job.api.convert(copy.deepcopy(alone), scope="global"))
+    views = [make_batch(rank, (2, 3, 3), torch.float64).x for rank in job.everyone]
+    loss = vicreg(*replica(views[job.rank].flatten(0, 1)).chunk(2))
+    expected = whole_loss(*alone(torch.cat(views, 1).flatten(0, 1)).chunk(2))
+    (loss + expected).backward()
+    assert_close(sum(job.share(loss.detach())) / job.size, expected, 1e-10)
+    for ours, theirs in zip(replica.parameters(), alone.parameters()):
+        assert_close(ours.grad, theirs.grad, 1e-10)
+
+
+@pytest.mark.layout("2")
+def test_states_do_not_pile_up_as_shapes_vary(job):
+    def live_states():
+        gc.collect()
+        return sum(type(thing) is LayerState for thing in gc.get_objects())
+
+    tensors, before = parts(job, lambda _: (2, 3)), live_states()
+    mean = moments(x := tensors[job.rank].clone().requires_grad_(), 0, scope="global", name="held")[0]
+    check_moments(job, tensors, 0, name="idle")
+    with job.api.unsynced():
+        for width in range(1200 * job.rank):  # so that only one rank forgets those two
+            moments(torch.ones(1, width), 0)
+    assert live_states() - before <= 512 + 1
+    for name in ("idle", "held"):
+        check_moments(job, tensors, 0, name=name)
+    mean.sum().backward()
+    assert_close(x.grad, torch.full_like(x, 0.5), 1e-12)
 
 
 def test_a_process_group(job):

@@ -193,3 +193,11 @@ def test_mistakes_are_named():
             assert type(OwnMaths(3)) is OwnMaths
         with pytest.raises(TypeError, match="not a live ProcessGroup"):
             nn.SyncBatchNorm(3, process_group="all")
+
+
+def test_many_patches_make_no_more_classes_than_one():
+    def classes():
+        with syncbn.patch():
+            return type(nn.SyncBatchNorm(3)), type(OwnInit(3)), type(ExtendsTorchSync(3))
+
+    assert classes() == classes()

@@ -11,7 +11,7 @@ from torch import nn
 
 from syncbn_core import collective
 from tests.drop_in.models import Block, check_against_one_process
-from tests.rig.oracle import unequal_batches
+from tests.rig.oracle import assert_close, assert_unchanged, snapshot, unequal_batches
 
 
 @pytest.mark.layout("3")
@@ -59,3 +59,30 @@ def test_the_whole_job_shares_ddps_group_on_nccl_alone(job, backends):
     with mock.patch.object(world, "_everyone", None), mock.patch.object(dist, "get_backend_config", lambda: backends):
         check_against_one_process(job, Block(), wrap=nn.parallel.DistributedDataParallel)
         assert (world._everyone.group() is dist.group.WORLD) == ("nccl" in backends)
+
+
+@pytest.mark.layout("2+2")
+@pytest.mark.parametrize("broadcasts", [False, True])
+@pytest.mark.parametrize("kind", ["pairs", "plain", "plain beside ours", "global", "frozen"])
+def test_merging_what_ddp_has_overwritten_is_an_error(job, kind, broadcasts):
+    job.set(SYNCBN_SCOPE="2" if kind == "pairs" else "global")
+    layer = (nn.BatchNorm1d if kind.startswith(("plain", "frozen")) else job.api.SyncBatchNorm)(3, momentum=0.1)
+    model = nn.Sequential(layer, *[job.layer()] * (kind in ("plain beside ours", "frozen")))
+    replica = nn.parallel.DistributedDataParallel(model, broadcast_buffers=broadcasts)
+    layer.train(kind != "frozen")
+    x = torch.tensor([[-1.0], [1.0]]).expand(2, 3) + 100 * (job.rank >= 2)
+    for _ in range(20):
+        replica(x).sum().backward()
+    given, before = replica if kind == "plain" else model, snapshot(model)
+    del replica
+    if broadcasts and kind not in ("global", "frozen"):
+        with pytest.raises(ValueError, match=r"overwritten the running statistics .* broadcast_buffers=False"):
+            job.api.merge_running_stats(given)
+        assert_unchanged(model, before)
+        if kind == "pairs":
+            job.api.recalibrate(model, [x])
+            job.api.merge_running_stats(model)
+            assert_close(layer.running_mean, torch.full([3], 50.0), 1e-5)
+    else:
+        job.api.merge_running_stats(given)
+        assert_close(layer.running_mean, torch.full([3], 50 * (1 - 0.9**20) * (kind != "frozen")), 1e-5)

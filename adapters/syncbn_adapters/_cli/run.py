@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .._patch.run import Run
+from .._patch.run import Marker, Run
 from .._sync.setup.launcher import is_first_rank
 
 
@@ -22,10 +21,7 @@ def find_mistake(target: str, is_module: bool) -> str | None:
 
 
 def run_script(arguments: Sequence[str], is_module: bool, fuse: bool) -> NoReturn:
-    marker = None
-    if is_first_rank():
-        descriptor, marker = tempfile.mkstemp(prefix="syncbn-run-")
-        os.close(descriptor)
+    marker = Marker.make() if is_first_rank() else None
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # as multiprocessing does
     if getattr(sys.stdout, "write_through", False):  # torchrun passes -u, which those leave out
         flags.append("-u")

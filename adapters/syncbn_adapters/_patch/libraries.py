@@ -46,14 +46,19 @@ def _patch_class(cls: Any, public_name: str, adapter: str, editor: Editor) -> No
 
     editor.follow(cls, "__init__", take)
     editor.follow(cls, "__setstate__", take)
-    original = cls.forward
+    editor.replace(cls, "forward", _forward_of_base(cls.forward))
+
+
+@functools.cache
+def _forward_of_base(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """The same in every patch, since each new `forward` of a class makes a new converted class."""
 
     @functools.wraps(original)
     def forward(self: Any, input: Any) -> Any:
         """For a subclass that names its base, where others call super()."""
         return getattr(type(self), "_forward_of_base", original)(self, input)
 
-    editor.replace(cls, "forward", forward)
+    return forward
 
 
 def patch_torch(torch: Any, editor: Editor) -> None:
@@ -78,7 +83,7 @@ def patch_horovod(hvd: Any, editor: Editor) -> None:
 
 def patch_byteps(bps: Any, editor: Editor) -> None:
     """The names of pull request 387, which a build of that request has and no release does."""
-    from torch import Tensor, is_grad_enabled
+    from torch import Tensor
 
     def take(layer: Any) -> None:
         layer._pools_in_eval_mode = True  # pickles hold it, so the name must stay
@@ -97,8 +102,6 @@ def patch_byteps(bps: Any, editor: Editor) -> None:
 
     def allgather(tensor: Tensor, name: str | None = None, *, node_local: bool = False) -> Tensor:
         """The tensors of the job's ranks, or of this node's, joined along the first axis."""
-        if isinstance(tensor, Tensor) and tensor.requires_grad and is_grad_enabled():
-            raise ValueError("allgather carries no gradient, but this tensor requires one; pass its .detach()")
         rows: Tensor = _adapter("byteps").allgather(tensor, scope="node" if node_local else "global", name=name)
         return rows.flatten(0, 1) if tensor.dim() else rows
 

@@ -17,11 +17,42 @@ if TYPE_CHECKING:
 _VARIABLE = "_SYNCBN_RUN"
 
 
+class Marker(NamedTuple):
+    """A file that is empty until the script or one of its workers has trained a layer that was taken over.
+
+    It has no name, and so goes with the script's process however that ends. Workers reach it through /proc.
+    """
+
+    path: str
+    device: int
+    inode: int
+
+    @classmethod
+    def make(cls) -> Marker:
+        import tempfile  # every Python under `syncbn run` loads this file
+
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+        os.set_inheritable(descriptor, True)
+        status = os.fstat(descriptor)
+        return cls(f"/proc/{os.getpid()}/fd/{descriptor}", status.st_dev, status.st_ino)
+
+    def is_unset(self) -> bool:
+        """False too if it cannot be reached, as when the script has closed it and opened another file in its place."""
+        with contextlib.suppress(OSError):
+            status = os.stat(self.path)
+            return (status.st_dev, status.st_ino, status.st_size) == (self.device, self.inode, 0)
+        return False
+
+    def set(self) -> None:
+        if self.is_unset():
+            os.truncate(self.path, 1)
+
+
 class Run(NamedTuple):
     fuse: bool
     pid: int  # of the script's own process
-    # On rank 0, a file that exists until the script or one of its workers has trained a layer that was taken over.
-    marker: str | None
+    marker: Marker | None  # on rank 0
 
     def environment(self) -> dict[str, str]:
         path = [os.path.join(os.path.dirname(__file__), "startup"), os.environ.get("PYTHONPATH")]
@@ -36,7 +67,8 @@ class Run(NamedTuple):
         from .._torch.call.state import before_next_plan
 
         def report(world: World | None) -> None:
-            self._remove_marker()
+            if self.marker is not None:
+                self.marker.set()
             if world is None or world.rank == 0:
                 taken = " and ".join(f"{count} x {name}" for name, count in patch.taken.items())
                 ranks = "one process" if world is None or world.size == 1 else f"a job of {world.size} ranks"
@@ -46,18 +78,11 @@ class Run(NamedTuple):
 
     def _report_at_exit(self) -> None:
         has_failed = hasattr(sys, "last_value")
-        if os.getpid() == self.pid and self._remove_marker() and not has_failed:
+        if os.getpid() == self.pid and self.marker is not None and self.marker.is_unset() and not has_failed:
             _say(
                 "took over nothing, as no SyncBatchNorm of torch, Horovod or BytePS was trained here. Plain batch norm "
                 "is left alone: turn on the script's own option, such as --sync-bn, or call syncbn.convert(model)."
             )
-
-    def _remove_marker(self) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            if self.marker is not None:
-                os.unlink(self.marker)
-                return True
-        return False
 
 
 def _say(line: str) -> None:
@@ -66,4 +91,5 @@ def _say(line: str) -> None:
 
 def begin() -> None:
     if _VARIABLE in os.environ:
-        Run(*json.loads(os.environ[_VARIABLE])).begin()
+        fuse, pid, marker = json.loads(os.environ[_VARIABLE])
+        Run(fuse, pid, marker and Marker(*marker)).begin()

@@ -15,13 +15,22 @@ import numpy as np
 
 from syncbn_core import SyncError
 from syncbn_core.arrays import Array
-from syncbn_core.collective import UnequalSizes, Wait
+from syncbn_core.collective import Collective, UnequalSizes, Wait
 from syncbn_core.errors import PLAIN_ADVICE, Advice, add_context, list_ranks
 from syncbn_core.faults import find_fault, find_label_mismatch
-from syncbn_core.message import CHECKED_WORDS, MERGEABLE, Direction, Header, Identity
+from syncbn_core.message import (
+    ALLGATHER_PREFIX,
+    CHECKED_WORDS,
+    HEADER_WORDS,
+    MERGEABLE,
+    MOMENTS_PREFIX,
+    Direction,
+    Header,
+    Identity,
+)
 from syncbn_core.scope import Ranks
 from syncbn_core.settings import Settings
-from syncbn_core.summed import matches
+from syncbn_core.summed import checksum_of, matches
 
 from .fault_reports import FaultReports
 from .transport import Transport, is_large
@@ -30,6 +39,7 @@ _Result = TypeVar("_Result")
 WaitTimer = Callable[[Array], AbstractContextManager[None]]
 
 _MOST_SINGLES = 256
+_MOST_GATHERED = 2**20  # words of an allgather's gradients, from all ranks together
 _OLDEST_KEPT = 1024  # a forward whose graph is retained for good gets older with every step
 
 
@@ -53,6 +63,7 @@ class Group:
         # Layers are counted by first use, not by construction: a rank may build some that it never synchronises.
         self._order = itertools.count(1)
         self._singles: dict[object, Envelope] = {}
+        self.gathers = 0  # those that will have a backward pass
         self.pid = os.getpid()
         self.timer: WaitTimer | None = None
         self._choose_shortcut()
@@ -82,20 +93,24 @@ class Group:
         key = (self._order, direction, needs_grad, width, age)
         envelope: Envelope | None = identity.in_groups.get(key)
         if envelope is None:
-            ordinal = identity.in_groups[self._order] = identity.in_groups.get(self._order) or next(self._order)
+            ordinal = 0  # for `moments`, whose callers come and go
+            if not (identity.name or "").startswith(MOMENTS_PREFIX):
+                ordinal = identity.in_groups[self._order] = identity.in_groups.get(self._order) or next(self._order)
             envelope = Envelope(self, Header.of(identity, direction, needs_grad, width, ordinal, age))
             if age <= _OLDEST_KEPT:
                 identity.in_groups[key] = envelope
         return envelope
 
-    def single_envelope(self, name: str, direction: Direction, width: int) -> Envelope:
+    def single_envelope(
+        self, name: str, direction: Direction, width: int, needs_grad: bool = False, age: int = 0
+    ) -> Envelope:
         """For a message that belongs to no layer's training, and so takes no place in the order of first use."""
         if self.fault is not None:
             raise SyncError(self.fault)
-        key = (name, direction, width)
+        key = (name, direction, width, needs_grad, age)
         if key not in self._singles:
             self._singles = self._singles if len(self._singles) < _MOST_SINGLES else {}
-            self._singles[key] = Envelope(self, Header.of(Identity(name), direction, False, width, 0))
+            self._singles[key] = Envelope(self, Header.of(Identity(name), direction, needs_grad, width, 0, age))
         return self._singles[key]
 
     def give_up(self, reason: str) -> None:
@@ -152,12 +167,15 @@ def solo_group(settings: Settings) -> Group:
 class Envelope:
     """For one kind of message of one layer in one group. Made once, so that a step pays nothing for its header."""
 
-    __slots__ = ("group", "header", "on_device", "prefix", "words")
+    __slots__ = ("_is_bulky", "group", "header", "on_device", "prefix", "words")
 
     def __init__(self, group: Group, header: Header) -> None:
         self.group, self.header, self.words = group, header, header.encode()
         self.prefix: bytes = self.words.tobytes()
         self.on_device: dict[object, Array] = {}  # a framework's copies of `words`, and of their checksum
+        # An allgather's gradient has a part for each rank, so to gather it would take the square of the group.
+        is_long = 2 * header.width * len(group.ranks) > _MOST_GATHERED
+        self._is_bulky = is_long and header.direction in MERGEABLE and header.label.startswith(ALLGATHER_PREFIX)
 
     def exchange(self, message: Array, in_float64: bool = True, transport: Transport | None = None) -> Array:
         """The ranks' messages, one a row; or fewer rows, where they have been merged on the way.
@@ -168,11 +186,25 @@ class Envelope:
         """
         if transport is None:
             transport = self._transport()
+        if self._is_bulky and (channel := transport.channel) is not None and self._probe(channel.can_sum, message):
+            return self._add_up(channel, message)[None]
         exchange = functools.partial(transport.exchange, self.header, in_float64)
         rows, headers = self._send_from_host(transport, exchange, message)
         if headers is not None:
             self.group.check_headers(headers)
         return rows.view(message.dtype).reshape(-1, len(message))
+
+    def _add_up(self, channel: Collective, message: Array) -> Array:
+        message[:HEADER_WORDS] = checksum_of(self.prefix)
+        try:
+            total = self.send(channel.allreduce, message)
+        except UnequalSizes:
+            raise self.group.out_of_step(
+                f"{self.header} met a call of another size. {self.group.advice.keep_order}"
+            ) from None
+        if not matches(total, self.prefix, len(self.group.ranks)).all():
+            self.group.check_summed_headers(self, total[:HEADER_WORDS])
+        return total
 
     def exchange_on_device(self, tensor: Array, room: Array | None = None, summed: bool = False) -> Array:
         """For a tensor that the group `carries`. The rows come back unchecked, and perhaps as the flat `room`.
@@ -211,9 +243,9 @@ class Envelope:
 
         That costs digits which float64 input needs, and a device cannot ask for a second allreduce.
         """
-        if in_float64 or self.group.transport is None or not is_large(self.group.ranks):
+        if self.group.transport is None or self.header.direction not in MERGEABLE:
             return False
-        if self.header.direction not in MERGEABLE:
+        if (in_float64 or not is_large(self.group.ranks)) and not self._is_bulky:
             return False
         return self._probe(self.group.transport.sums, tensor)
 

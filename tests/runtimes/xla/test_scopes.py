@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from syncbn_adapters import torch_distributed, xla
+from tests.rig.gather import check_gathered_gradient
 from tests.rig.oracle import TOLERANCE, assert_close, check_step, exact, make_batch, randomise
 
 
@@ -61,6 +62,11 @@ def test_unsynced_holds_for_its_own_replica_only(replica):
     with xla.unsynced() if alone else contextlib.nullcontext():
         replica.share()
         check_step(replica, layer, batches(replica), [replica.rank] if alone else pair_of(replica))
+
+
+def test_allgather_carries_a_gradient(replica):
+    check_gathered_gradient(replica, (3, 5), torch.float32, call=xla.allgather)
+    check_gathered_gradient(replica, (2,), torch.float32, pair_of(replica), xla.allgather, scope=2)
 
 
 @pytest.mark.parametrize("scope", ["global", 2])

@@ -50,8 +50,10 @@ _passes = portable.PortablePasses()
 
 def _measure(x: Tensor, is_native: bool, revision: int, mask: Tensor | None, *call: Any) -> Any:
     if is_native:
-        return partitioning.kept(torch.ops.syncbn.statistics, x, mask, *call)
-    return partitioning.kept(torch.ops.syncbn.merge, traced.take_moments(x, mask), x.shape, x.dtype, mask, *call)
+        return partitioning.kept(torch.ops.syncbn_exchange.statistics, x, mask, *call)
+    return partitioning.kept(
+        torch.ops.syncbn_exchange.merge, traced.take_moments(x, mask), x.shape, x.dtype, mask, *call
+    )
 
 
 class _Normalize(torch.autograd.Function):
@@ -68,6 +70,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @compat.never_compiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         partitioning.make_again(ctx.to_make_again)
         x, *kept = ctx.saved_tensors
@@ -75,10 +78,10 @@ class _Normalize(torch.autograd.Function):
         chain = backward_chain()
         rest = chain.get(TOKEN), needs, *kept
         if ctx.is_native:
-            *results, token = torch.ops.syncbn.backward(dy, x, *rest)
+            *results, token = torch.ops.syncbn_exchange.backward(dy, x, *rest)
         else:
             sums = torch.stack(_passes.gradient_sums(dy, x, mask, statistics.mean)[0])
-            *results, token = torch.ops.syncbn.reduce(sums, x.shape, x.dtype, *rest)
+            *results, token = torch.ops.syncbn_exchange.reduce(sums, x.shape, x.dtype, *rest)
             if needs[0]:
                 factors = GradientFactors(statistics.scale, *results[0].unbind())
                 results[0] = _passes.input_gradient(dy, x, mask, statistics.mean, factors)

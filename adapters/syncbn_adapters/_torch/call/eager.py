@@ -57,7 +57,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
     def backward(ctx: Any, dy: Any) -> tuple[Tensor | None, ...]:
         record: CallRecord = ctx.record
         source, activation = ctx.source, record.activation
-        x, mask, weight, *kept = ctx.saved_tensors if source is None else source.saved_tensors(is_last=True)
+        x, mask, weight, *kept = ctx.saved_tensors if source is None else source.saved_tensors(ctx)
         if source is not None:
             source.fusion.note_backward()
             dy, joined = gradient_of_output(source, x, mask, dy)

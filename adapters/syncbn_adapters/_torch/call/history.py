@@ -7,6 +7,11 @@ import math
 import torch
 from torch import Tensor
 
+from syncbn_core.scope import Ranks
+
+from ..common import compat
+from ..common.ddp import Broadcast, broadcast_of
+
 
 class _Clock:
     now = 0  # the training calls of all layers so far
@@ -20,6 +25,8 @@ class History:
         self._unmasked = 0
         self._under_masks: dict[torch.device, Tensor] = {}  # left on their device, so that no step waits for it
         self.trained_at = 0
+        self.ranks: Ranks = ()  # that it pooled with,
+        self.broadcast: Broadcast | None = None  # and what DDP did, when it last trained under DDP
         self._resting_since = _clock.now
         self._earlier_rest: tuple[int, float] = (0, 0)  # the latest in which any layer trained
 
@@ -28,8 +35,11 @@ class History:
         """Those of one channel that this rank has put into the running statistics."""
         return self._unmasked + sum(int(count.cpu()) for count in self._under_masks.values())
 
-    def add_batch(self, positions: int, mask: Tensor | None) -> None:
+    def add_batch(self, positions: int, mask: Tensor | None, ranks: Ranks) -> None:
+        """It has no `ranks` inside `unsynced()`."""
         self.trained_at = _clock.now = _clock.now + 1
+        if ranks and (ddp := compat.running_ddp()) is not None:
+            self.ranks, self.broadcast = ranks, broadcast_of(ddp)
         if mask is None:
             self._unmasked += positions
             return

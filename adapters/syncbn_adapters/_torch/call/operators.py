@@ -8,6 +8,7 @@ extension. Each rank compiles for its own sizes, and a compiler may drop, merge,
   writes to fails the version check of the next graph that saved it.
 - One that gives no parameter a gradient may have no use on a rank with an empty batch, so its token goes to `keep`,
   which has an effect. Effects do not keep Inductor from moving it, and graphs with one are not cached.
+- Inductor is told to take them for collectives, and so keeps their order with the script's own and with DTensor's.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from torch import Tensor
 from syncbn_core import GradientSums
 from syncbn_core.message import Direction
 
+from ..common import compat
 from ..common.inputs import STATISTICS_ROWS, Inputs, Running, Statistics
 from ..common.layout import dense_strides, working_dtype
 from ..step.passes.traced import KnownMoments
@@ -38,7 +40,9 @@ with torch.inference_mode(False):
 # The operators count calls on the host, which a CUDA graph's replay would skip. Versions of torch without this tag
 # capture no graph that holds a CPU tensor, as ours do.
 _TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
-library = torch.library.Library("syncbn", "DEF")
+# Inductor's cache on disk knows a graph by its operators' names. So a change to how they are ordered needs a new one.
+_EXCHANGES = "syncbn_exchange"
+library, _exchanges = (torch.library.Library(namespace, "DEF") for namespace in ("syncbn", _EXCHANGES))
 
 CALL = (
     "Tensor? mask, Tensor? weight, Tensor ticket, Tensor(a!) turn, Tensor(b!)? running_mean, Tensor(c!)? running_var, "
@@ -165,25 +169,35 @@ def _fake_results(first: Tensor, after: Any, needs: list[bool], rows: Any, recei
     return [*([first] if needs[0] else []), *vectors, torch.empty_like(receipt)]
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def define(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], within: torch.library.Library = library
+) -> None:
     name = schema.partition("(")[0]
-    library.define(schema, tags=_TAGS)
-    library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"syncbn::{name}", fake, lib=library)
+    within.define(schema, tags=_TAGS)
+    within.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{within.ns}::{name}", fake, lib=within)
 
 
-define(f"statistics(Tensor x, {CALL}) -> (Tensor, Tensor)", _statistics, _fake_statistics)
-define(
+def define_exchange(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    def as_it_is_traced(*arguments: Any) -> Any:
+        compat.order_as_collectives(_EXCHANGES)  # only now, since that loads Inductor
+        return fake(*arguments)
+
+    define(schema, kernel, as_it_is_traced, _exchanges)
+
+
+define_exchange(f"statistics(Tensor x, {CALL}) -> (Tensor, Tensor)", _statistics, _fake_statistics)
+define_exchange(
     f"merge(Tensor moments, {_LIKE}, {CALL}) -> (Tensor, Tensor)",
     _merge,
     lambda moments, shape, dtype, *call: _fake_statistics(moments, *call),
 )
-define(
+define_exchange(
     f"backward(Tensor dy, Tensor x, {_GRADIENTS}) -> Tensor[]",
     _backward,
     lambda dy, x, *rest: _fake_results(x.new_empty_strided(x.shape, dense_strides(x)), *rest),
 )
-define(
+define_exchange(
     f"reduce(Tensor sums, {_LIKE}, {_GRADIENTS}) -> Tensor[]",
     _reduce,
     lambda sums, shape, dtype, *rest: _fake_results(sums.new_empty(sums.shape), *rest),

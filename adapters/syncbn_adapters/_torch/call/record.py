@@ -83,10 +83,10 @@ class CallRecord:
             inputs = inputs if moves else replaced(inputs, running=None)
         elif inputs.training and not self.in_backward:
             state.latest_moved = moves
+        self.follow(plan, inputs)
         if moves:
             (first or self).moved = True
-            state.history.add_batch(plan.positions, inputs.mask)
-        self.follow(plan, inputs)
+            state.history.add_batch(plan.positions, inputs.mask, self.group.ranks if self.synced else ())
         return self.group.envelope(identity, directions[self.is_repeat], needs_grad, plan.width, self.number), inputs
 
     def follow(self, plan: Plan, inputs: Inputs) -> None:
@@ -109,8 +109,7 @@ def begin(state: LayerState, inputs: Inputs) -> tuple[CallRecord, Sequence[Block
     """A call's record, and the blocks that hold for it."""
     place, training = find_place(), inputs.training
     blocks: Sequence[Block] = ()
-    # A layer that has trained nowhere but in backward passes has nothing to repeat.
-    if place is not None and place.is_repeat and (state.latest_moved is not None or not training):
+    if place is not None and replay.is_repeat(state, training, place):
         earlier, blocks = replay.recall(state, training, place)
         record = CallRecord(state, inputs, blocks)
         record.is_repeat, record.first = True, earlier and (earlier.first or earlier)
@@ -119,7 +118,8 @@ def begin(state: LayerState, inputs: Inputs) -> tuple[CallRecord, Sequence[Block
         state.latest_spans = ()
         if this_thread.blocks:
             blocks = open_blocks(state, training)
-            state.latest_spans = replay.remember(state, blocks)
+            if place is not None or state.wrappers is None:
+                state.latest_spans = replay.remember(state, blocks)
             for block in this_thread.blocks:
                 block.saw_a_call = True
         record = CallRecord(state, inputs, blocks)

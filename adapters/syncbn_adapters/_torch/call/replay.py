@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from syncbn_core import SyncError
 
 from ..common import compat
@@ -42,7 +44,20 @@ def _recordings(checkpoint: object) -> dict[tuple[LayerState, bool], _Recording]
     return recordings
 
 
+def is_repeat(state: LayerState, training: bool, place: Place) -> bool:
+    # A layer that has trained nowhere but in backward passes has nothing to repeat.
+    if not place.is_repeat or (training and state.latest_moved is None):
+        return False
+    if state.wrappers is None or False in state.wrappers:
+        return True
+    if place.repeating is not None and (state, training) in _recordings(place.repeating):
+        return True
+    return bool(state.wrappers) and (torch.is_grad_enabled() or bool(place.entered))  # a gradient hook builds no graph
+
+
 def leave(record: object, blocks: Sequence[Block], state: LayerState, training: bool, place: Place) -> None:
+    if state.wrappers is not None and not place.is_repeat:
+        state.wrappers.add(bool(place.entered))
     for checkpoint in place.entered:
         recording = _recordings(checkpoint).setdefault((state, training), _Recording(blocks))
         recording.around = [block for block in recording.around if block in blocks]

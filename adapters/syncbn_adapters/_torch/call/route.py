@@ -42,6 +42,8 @@ def route(record: CallRecord, inputs: Inputs) -> Tensor:
         y = evaluate(x, weight, bias, running, eps, mask)
     # torch.func and forward-mode AD cannot see through our operator, and need not where it would send nothing.
     elif is_traced or not x.shape[1] or (not (training or compiling) and compat.is_under_a_transform()):
+        if training and not is_traced:  # it has no channels, and a peer that has some must hear of that
+            route(record, Inputs(torch.empty(0, 1, dtype=x.dtype, device=x.device), None, None, None, None, None))
         mean, var, counter, momentum = running or (None, None, None, None)
         y = plain_batch_norm(x, mean, var, counter, weight, bias, True, momentum, eps, mask)
     else:

@@ -2,52 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from syncbn_core import GradientSums, local_gradient_sums
 from syncbn_core.arrays import Channels, at_least_one, widen
 from syncbn_core.backward import apply_gradient_factors, gradient_factors
-from syncbn_core.message import Direction
 from syncbn_core.moments import inverse_std
 
-from ..common import compat
 from ..common.activation import activate, pull_back
 from ..common.inputs import Gradients, Inputs
 from ..step.base import Kept
 from ..step.passes.portable import beside
-from ..step.reducers.core import Reducer
-from ..step.reducers.device import DeviceReducer
-from ..step.reducers.host import HostReducer
+from .group_sum import GroupSum
 from .record import CallRecord
-
-
-def plain_reducer(like: Tensor) -> Reducer:
-    return (HostReducer if like.is_cpu else DeviceReducer)(like.dtype)
-
-
-def sum_over_group(first: Tensor, second: Tensor, record: CallRecord, direction: Direction) -> tuple[Tensor, Tensor]:
-    sums = plain_reducer(first).sum_over_group(record.envelope(direction), GradientSums(first, second))
-    return sums[0].to(first.dtype, copy=True), sums[1].to(first.dtype, copy=True)
-
-
-class GroupSum(torch.autograd.Function):
-    """Two vectors summed over the group. Every rank's loss uses the sums, so the gradient is the same operation."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, first: Tensor, second: Tensor, record: CallRecord, again: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        ctx.record = record
-        direction = Direction.SECOND_BACKWARD if again else Direction.BACKWARD_WITH_CREATE_GRAPH
-        return sum_over_group(first, second, record, direction)
-
-    @staticmethod
-    @compat.never_compiled
-    def backward(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
-        return (*GroupSum.apply(first, second, ctx.record, True), None, None)
 
 
 def differentiable_backward(

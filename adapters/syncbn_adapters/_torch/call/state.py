@@ -76,6 +76,9 @@ class LayerState:
         self.latest_moved: bool | None = None
         self.latest_spans: Sequence[Span] = ()
         self.recent_spans: Sequence[Span] = ()
+        # Calls of `moments` share a state by chance, so one in a backward pass may be new. For them it holds, of each
+        # kind of wrapper that an earlier one ran in, whether that showed itself.
+        self.wrappers: set[bool] | None = None
         self.seen: set[int | None] = set()  # input ranks, for `revert`; None stands for a mask or a residual
         self.is_bypassed = False  # by the forward of a converted subclass
         self._plans: dict[object, Plan] = {}

@@ -83,7 +83,7 @@ def _describe_misfit(layer: Identity, x: Tensor, vectors: list[Tensor]) -> str:
     )
 
 
-def check_transforms(layer: Identity, *inputs: Tensor | None) -> None:
+def check_transforms(layer: Identity | str, *inputs: Tensor | None, action: str = "take batch statistics") -> None:
     """Call it while torch.func or forward-mode AD is active. Neither can see through a collective."""
     if compat.is_under_functorch():
         transform = "a torch.func transform"
@@ -92,7 +92,7 @@ def check_transforms(layer: Identity, *inputs: Tensor | None) -> None:
     else:
         return
     raise NotImplementedError(
-        f"{layer} cannot take batch statistics under {transform}. Use torch.autograd.grad(), with "
+        f"{layer} cannot {action} under {transform}. Use torch.autograd.grad(), with "
         "create_graph=True if need be; or use running statistics in eval mode, or revert() the model."
     )
 
@@ -105,7 +105,7 @@ def check_momentum(layer: object, momentum: Any) -> None:
         )
 
 
-def refuse_batched_gradient(layer: Identity) -> NoReturn:
+def refuse_batched_gradient(layer: Identity | str) -> NoReturn:
     raise NotImplementedError(
         f"{layer} got a batch of gradients, which cannot be synchronised. Leave is_grads_batched and "
         "vectorize false, and do not vmap over backward."

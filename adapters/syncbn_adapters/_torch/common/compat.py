@@ -259,6 +259,21 @@ def let_graphs_take(subclass: type) -> bool:
 
 
 @functools.cache
+def order_as_collectives(namespace: str) -> None:
+    """From now on. Inductor keeps its own collectives in order, and sorts all else by each rank's sizes."""
+    from torch._inductor import comms
+
+    is_torchs = comms.contains_collective
+
+    def contains_collective(scheduled: Any, *arguments: Any, **options: Any) -> bool:
+        parts = [getattr(getattr(part, "node", None), "op_overload", None) for part in scheduled.get_nodes()]
+        is_ours = not (arguments or options) and any(getattr(part, "namespace", None) == namespace for part in parts)
+        return bool(is_torchs(scheduled, *arguments, **options)) or is_ours
+
+    vars(comms)["contains_collective"] = contains_collective
+
+
+@functools.cache
 def never_drop(operator: Any) -> None:
     from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
@@ -387,6 +402,10 @@ def has_one_pass_backward() -> bool:
 def process_groups() -> Any:
     """torch's tables of live groups: `pg_names`, `pg_group_ranks` and `pg_map`."""
     return dist.distributed_c10d._world
+
+
+# The wrapper whose forward is running, or None.
+running_ddp: Callable[[], Any] = _private("nn.parallel.DistributedDataParallel._get_active_ddp_module", lambda: None)
 
 
 @functools.cache

@@ -94,7 +94,7 @@ class JoinedActivation(torch.autograd.Function):
             return None, None
         if z is None:
             with torch.no_grad():
-                z = source.output_again(*source.saved_tensors(is_last=False)[:2])
+                z = source.output_again(*source.input_and_mask())
         if not torch.is_grad_enabled():
             return pull_back(dy, z, *activation), None
         # This is the graph of a rank that has not joined, so the second backward pass sends the same messages.

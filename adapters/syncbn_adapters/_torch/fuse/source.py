@@ -38,16 +38,25 @@ class Source:
     def __init__(self, layer: Identity, fusion: Fusion, step: Step) -> None:
         self.layer, self.fusion, self.step = layer, fusion, step
 
-    def saved_tensors(self, is_last: bool) -> tuple[Any, ...]:
-        """The node's. A checkpoint gives them out only once in each backward pass."""
-        node: Any = self.node()
-        unpacked = self._unpacked
-        is_current = unpacked is not None and unpacked[0] == compat.current_backward()
-        saved: tuple[Any, ...] = unpacked[1] if unpacked and is_current else node.saved_tensors
-        if is_last:
-            self._unpacked, self.held, self.recipes = None, None, ()
-        else:
-            self._unpacked = compat.current_backward(), saved
+    def saved_tensors(self, node: Any) -> tuple[Any, ...]:
+        """For the layer's backward pass, which is the last to need them."""
+        saved = self._unpack(node)
+        self._unpacked, self.held, self.recipes = None, None, ()
+        return saved
+
+    def input_and_mask(self) -> tuple[Tensor, Tensor | None]:
+        """For the activation's backward pass. Compiled autograd has emptied the node by then."""
+        if self.held is not None and self.held[2] == versions_of(*self.held[:2]):
+            return self.held[:2]
+        self._unpacked = compat.current_backward(), self._unpack(self.node())
+        x, mask, *_ = self._unpacked[1]
+        return x, mask
+
+    def _unpack(self, node: Any) -> tuple[Any, ...]:
+        """A checkpoint gives them out only once in each backward pass."""
+        if self._unpacked is not None and self._unpacked[0] == compat.current_backward():
+            return self._unpacked[1]
+        saved: tuple[Any, ...] = node.saved_tensors
         return saved
 
     def inputs(self, x: Tensor, mask: Tensor | None) -> Inputs:

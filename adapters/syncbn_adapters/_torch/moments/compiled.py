@@ -56,29 +56,30 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @compat.never_compiled
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, mask, rows, receipt = ctx.saved_tensors
         upstream, chain = torch.zeros_like(upstream[:2]) if ctx.is_absent else upstream[:2], compiled.backward_chain()
-        sums, chain[compiled.TOKEN] = torch.ops.syncbn.add_up(upstream, chain.get(compiled.TOKEN), receipt)
+        sums, chain[compiled.TOKEN] = torch.ops.syncbn_exchange.add_up(upstream, chain.get(compiled.TOKEN), receipt)
         compat.never_drop(torch.ops.syncbn.keep.default)
         torch.ops.syncbn.keep(chain[compiled.TOKEN])
         return local.input_gradient(x, local.Axes(x, ctx.dims, mask), rows[0], rows[2], sums), *[None] * 5
 
 
 _CALL = "Tensor(a!) turn, int caller, SymInt[] shape, bool needs_grad, bool may_sync"
-operators.define(
+operators.define_exchange(
     f"merge_moments(Tensor sums, {_CALL}) -> (Tensor, Tensor)",
     _merge,
     lambda sums, turn, *_: (sums.new_empty((3, sums.shape[1])), turn.new_empty(3)),
 )
-operators.define(
+operators.define_exchange(
     "add_up(Tensor upstream, Tensor? after, Tensor receipt) -> (Tensor, Tensor)",
     _add_up,
     lambda upstream, after, receipt: (upstream.new_empty(upstream.shape), torch.empty_like(receipt)),
 )
 compiled.define(
     f"measure_moments(int revision, Tensor sums, {_CALL}) -> (Tensor, Tensor)",
-    lambda revision, *call: partitioning.kept(torch.ops.syncbn.merge_moments, *call),
+    lambda revision, *call: partitioning.kept(torch.ops.syncbn_exchange.merge_moments, *call),
 )
 compiled.define(
     "attach(Tensor x, Tensor? mask, Tensor rows, Tensor receipt, int[] dims, bool is_absent) -> Tensor", _Attach.apply

@@ -6,11 +6,12 @@ the vectors, and no transport can merge these messages on their way.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import collections
+import weakref
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from syncbn_core import Moments
 from syncbn_core.collective import Runtime, UsersGroup
@@ -18,9 +19,9 @@ from syncbn_core.message import MOMENTS_PREFIX, Direction
 from syncbn_core.scope import Scope
 from syncbn_core.settings import read_settings
 
+from ..call import group_sum
 from ..call.profiling import profiled
 from ..call.record import CallRecord
-from ..call.second_order import GroupSum, plain_reducer, sum_over_group
 from ..call.state import LayerState, describe_group
 from ..common.inputs import Inputs
 from ..common.layout import has_float64
@@ -28,7 +29,27 @@ from ..layer.module import SyncBatchNorm
 from ..step.passes.traced import moments_of_sums
 
 _DIRECTIONS = Direction.MOMENTS, Direction.RECOMPUTED_MOMENTS
-_outside_jobs: dict[Any, LayerState] = {}
+_MOST_IDLE = 512  # states that no graph holds
+
+
+class _States:
+    """One for each name and shape. A call's record holds its own, and nothing else in it matters to the peers."""
+
+    def __init__(self) -> None:
+        self._live: weakref.WeakValueDictionary[object, LayerState] = weakref.WeakValueDictionary()
+        self._latest: collections.deque[LayerState] = collections.deque(maxlen=_MOST_IDLE)
+
+    def find(self, caller: Caller, shape: list[int]) -> LayerState:
+        key = caller, tuple(shape), read_settings()
+        state = self._live.get(key)
+        if state is None:
+            state = LayerState(caller.runtime, scope=caller.scope, given=caller.given, name=caller.describe(shape))
+            state.wrappers, self._live[key] = set(), state
+            self._latest.append(state)
+        return state
+
+
+_outside_jobs = _States()
 
 
 class Caller(NamedTuple):
@@ -47,39 +68,28 @@ class Caller(NamedTuple):
         return f"{MOMENTS_PREFIX}{'' if self.name is None else f'{self.name!r} '}of shape {shape}"
 
     def state(self, shape: list[int]) -> LayerState:
-        """For as long as the job lasts, since it counts the calls."""
-        world, key = self.runtime.world(), (self, tuple(shape), read_settings())
-        states = _outside_jobs if world is None else world.directory.callers
-        if key not in states:
-            states[key] = LayerState(self.runtime, scope=self.scope, given=self.given, name=self.describe(shape))
-        return states[key]
+        world = self.runtime.world()
+        if world is not None and world.directory.callers is None:
+            world.directory.callers = _States()
+        states: _States = _outside_jobs if world is None else world.directory.callers
+        return states.find(self, shape)
 
 
 def as_inputs(like: Tensor, channels: int) -> Inputs:
     """Those of an empty layer whose message has room for three vectors of this length."""
-    return Inputs(like.new_empty(0, (3 * channels + 1) // 2), None, None, None, None, None)
-
-
-def _packed(rows: Tensor, width: int) -> Tensor:
-    return functional.pad(rows.reshape(-1), (0, 2 * width - rows.numel())).view(2, width)
+    return Inputs(like.new_empty(0, 3 * channels // 2 + 1), None, None, None, None, None)
 
 
 def merge(record: CallRecord, sums: Tensor, needs_grad: bool) -> Tensor:
     """From the rows of `take_sums`, the group's means, variances and counts."""
     envelope, _ = record.prepare_forward(as_inputs(sums, sums.shape[1]), needs_grad, _DIRECTIONS)
     count, *rows = sums.double() if has_float64(sums) else sums
-    own = _packed(torch.stack(moments_of_sums(count, *rows)), record.width)
-    run = profiled(plain_reducer(sums).merge_by_channel, record.group, record.state.identity, "forward")
+    own = group_sum.packed(torch.stack(moments_of_sums(count, *rows)), record.width)
+    run = profiled(group_sum.plain_reducer(sums).merge_by_channel, record.group, record.state.identity, "forward")
     merged: Moments = run(envelope, own, len(count))
     return torch.stack([merged.mean, merged.variance, merged.count]).to(sums.dtype)
 
 
 def add_up(record: CallRecord, upstream: Tensor) -> Tensor:
     """Two rows, summed over the group. Under `create_graph=True` autograd can follow that."""
-    first, second = _packed(upstream, record.width)
-    where = record.group, record.state.identity, "backward"
-    if torch.is_grad_enabled():
-        sums = profiled(GroupSum.apply, *where)(first, second, record)
-    else:
-        sums = profiled(sum_over_group, *where)(first, second, record, Direction.BACKWARD)
-    return torch.cat(sums)[: upstream.numel()].view(upstream.shape)
+    return group_sum.add_up(upstream, record.width, record, record.state.identity)

@@ -51,7 +51,7 @@ def moments(
     _check_tensors(x, mask)
     dims, compiling = _checked_dims(dim, x.dim()), compat.is_compiling()
     axes, who = Axes(x, dims, mask), (adapter, scope, process_group, name)
-    if (not compiling and compat.is_tracing()) or leaves_this_process(x, compiling) or 0 in axes.remaining:
+    if (not compiling and compat.is_tracing()) or leaves_this_process(x, compiling):
         own = moments_of_sums(*take_sums(x, axes))
         rows = torch.stack([own.mean, own.variance, own.count])
     elif compiling and compat.CAN_COMPILE and not is_recorded_by_xla(x) and _has_a_name(process_group):

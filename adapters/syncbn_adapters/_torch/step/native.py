@@ -39,7 +39,8 @@ class NativeStep(Step):
         self._usual_pair = self._dense.fits_input and (extension.signature(x, x) or b"")
         # A tensor is made most quickly after another, and a saved weight may have changed its dtype.
         self._like_weight, self._like_bias = (
-            torch.empty(x.shape[1], dtype=getattr(vector, "dtype", None), device="cpu") for vector in (weight, bias)
+            torch.empty(0 if vector is None else x.shape[1], dtype=getattr(vector, "dtype", None), device="cpu")
+            for vector in (weight, bias)
         )
 
     def forward(self, envelope: Envelope, inputs: Inputs, normalizes: bool = True) -> tuple[Tensor | None, Kept]:

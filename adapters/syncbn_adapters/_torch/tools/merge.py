@@ -18,6 +18,7 @@ from ..call.dtensor import local_buffer
 from ..call.modes import is_unsynced
 from ..call.state import describe_group
 from ..common.compat import AnyBatchNorm
+from ..common.ddp import Broadcast, broadcast_of
 from ..convert.model import check_model
 from ..layer.module import SyncBatchNorm
 from ..step.reducers.host import on_host
@@ -44,13 +45,28 @@ def merge_running_stats(adapter: type[SyncBatchNorm], model: nn.Module, *, proce
     if is_unsynced():
         return
     own_groups = _own_groups(runtime, layers) if process_group is None else {}
-    updates = []
+    updates, broadcasts = [], _broadcasts(model)
     for path, layer in layers.items():
         assert layer.running_mean is not None
         group = whole_job(runtime, _CALLER, own_groups.get(path, given), layer.running_mean.device)
-        updates += [] if group.alone else _merged(group, path, layer)
+        updates += [] if group.alone else _merged(group, path, layer, _is_overwritten(layer, broadcasts))
     for buffer, value in updates:  # only now, so that a fault changes nothing
         buffer.copy_(value.to(buffer.dtype))
+
+
+def _broadcasts(model: nn.Module) -> list[Broadcast]:
+    """Those that a plain layer of it may have trained under."""
+    found = [broadcast_of(part) for part in model.modules() if isinstance(part, nn.parallel.DistributedDataParallel)]
+    found += [part._syncbn.history.broadcast for part in model.modules() if isinstance(part, SyncBatchNorm)]
+    return [broadcast for broadcast in found if broadcast is not None]
+
+
+def _is_overwritten(layer: AnyBatchNorm, broadcasts: list[Broadcast]) -> bool:
+    """With the statistics of a rank that it does not pool with."""
+    if not isinstance(layer, SyncBatchNorm):
+        return any(layer in broadcast.layers and len(broadcast.ranks) > 1 for broadcast in broadcasts)
+    ranks, broadcast = layer._syncbn.history.ranks, layer._syncbn.history.broadcast
+    return broadcast is not None and layer in broadcast.layers and not broadcast.ranks.issubset(ranks)
 
 
 def _own_groups(runtime: Runtime, layers: dict[str, AnyBatchNorm]) -> dict[str, UsersGroup]:
@@ -74,7 +90,7 @@ def _own_groups(runtime: Runtime, layers: dict[str, AnyBatchNorm]) -> dict[str, 
     return {path: its_group for path, layer in layers.items() if not isinstance(layer, SyncBatchNorm)} | groups
 
 
-def _merged(group: Group, path: str, layer: AnyBatchNorm) -> list[tuple[Tensor, Tensor]]:
+def _merged(group: Group, path: str, layer: AnyBatchNorm, is_overwritten: bool) -> list[tuple[Tensor, Tensor]]:
     """Each buffer, with its new values."""
     mean, var, counter = map(local_buffer, (layer.running_mean, layer.running_var, layer.num_batches_tracked))
     assert mean is not None and var is not None
@@ -84,8 +100,15 @@ def _merged(group: Group, path: str, layer: AnyBatchNorm) -> list[tuple[Tensor, 
         name, values = layer._syncbn.identity.name or path, float(layer._syncbn.history.values)
     envelope = group.single_envelope(name, Direction.MERGE_RUNNING_STATS, len(mean))
     message = write_message(envelope.words, [1.0 if counter is None else float(counter)], on_host(mean), on_host(var))
-    rows = envelope.exchange(np.append(message, values))
-    gathered = read_moments(rows[:, :-1], len(mean))
+    rows = envelope.exchange(np.append(message, [is_overwritten, values]))
+    gathered = read_moments(rows[:, :-2], len(mean))
+    # A plain layer has no history, but a frozen one is the same on all ranks.
+    if rows[:, -2].any() and (isinstance(layer, SyncBatchNorm) or (gathered.mean != gathered.mean[0]).any()):
+        raise ValueError(
+            f"{_CALLER} has changed nothing: before each step, DistributedDataParallel has overwritten the running "
+            f"statistics of layer '{name}' with those of its first rank, so the other groups' are lost. Train with "
+            "broadcast_buffers=False, or call recalibrate() to measure them again."
+        )
     # A rank that never saw a usable batch has no say. Where nobody has counted values, as after loading, all are equal.
     has_trained = gathered.count > 0
     weights = next(votes for votes in (has_trained * rows[:, -1], has_trained, ~has_trained) if votes.any()) * 1.0

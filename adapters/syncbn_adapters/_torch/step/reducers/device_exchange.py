@@ -11,6 +11,8 @@ from syncbn_core.summed import checksum_of
 from ...._sync.group import Envelope
 from ..cuda.late_check import LateCheck
 
+_in_graphs: dict[int, object] = {}  # the headers that a CUDA graph may read, when their envelope has long gone
+
 
 def header_on_device(envelope: Envelope, device: torch.device, dtype: torch.dtype, summed: bool = False) -> Tensor:
     """Or, in a message that is to be `summed`, the checksum that takes its place."""
@@ -36,6 +38,8 @@ def start_exchange(
     if not summed and not envelope.carries(message):
         gathered = envelope.exchange(message.cpu().numpy().astype(np.float64), in_float64)
         return torch.from_numpy(gathered).to(message.dtype).to(message.device), None
-    if not message.is_cuda or torch.cuda.is_current_stream_capturing():
-        return envelope.exchange_on_device(message, room, summed), None
-    return LateCheck.of(envelope.group).exchange(envelope, message, room, summed)
+    if message.is_cuda:
+        if not torch.cuda.is_current_stream_capturing():
+            return LateCheck.of(envelope.group).exchange(envelope, message, room, summed)
+        _in_graphs[id(envelope.on_device)] = envelope.on_device
+    return envelope.exchange_on_device(message, room, summed), None
