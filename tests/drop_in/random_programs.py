@@ -20,8 +20,9 @@ STEPS = 3
 
 
 def reads(module, inputs, output):
-    assert type(output) is torch.Tensor or isinstance(module, nn.Identity)
-    output.tolist()
+    if torch.is_tensor(output):  # a compiled graph is a module too
+        assert type(output) is torch.Tensor or not isinstance(module, nn.BatchNorm1d)
+        output.tolist()
 
 
 def expects_one_gradient(module, of_inputs, of_outputs):

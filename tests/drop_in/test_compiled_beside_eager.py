@@ -48,8 +48,9 @@ def our_compiled_frames(monkeypatch):
         lambda z: (z.register_hook(lambda dz: dz * 2), functional.silu(z))[1],
         lambda z: torch.cat(z.split(1)).relu(),
         lambda z: z.relu_(),
+        lambda z: z.unflatten(1, (1, 3)).flatten(1, 2) + z.mT.mT,
     ],
-    ids=["power", "norm", "hook", "split", "in place"],
+    ids=["power", "norm", "hook", "split", "in place", "views"],
 )
 def test_a_compiled_function_takes_a_fused_layers_output(our_compiled_frames, use, backend):
     model, plain = twins(lambda: followed(lambda z, x: use(z)), recompute=True)

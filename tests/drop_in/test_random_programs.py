@@ -65,9 +65,9 @@ def check(job, program):
     return True, sum(layer.activation is not None for layer in job.api.describe(units).layers)
 
 
-def check_many(job, count, compiles):
+def check_many(job, done, count, compiles):
     warnings.simplefilter("ignore")
-    seeds, checked, joined = iter(range(FIRST, FIRST + 4 * count + 8)), 0, 0
+    seeds, checked, joined = iter(range(FIRST + 4 * done, FIRST + 4 * (done + count) + 8)), 0, 0
     while checked < count:
         program = Program(next(seeds), compiles)
         if compiles:
@@ -80,10 +80,12 @@ def check_many(job, count, compiles):
     assert joined > checked / 2
 
 
-def test_each_gives_the_oracle(job):
-    check_many(job, PROGRAMS, compiles=False)
+@pytest.mark.parametrize("done", range(0, PROGRAMS, 500))  # since a test has a time limit
+def test_each_gives_the_oracle(job, done):
+    check_many(job, done, min(500, PROGRAMS - done), compiles=False)
 
 
 @pytest.mark.compiles
-def test_so_does_each_with_compiled_parts(job):
-    check_many(job, COMPILED_PROGRAMS, compiles=True)
+@pytest.mark.parametrize("done", range(0, COMPILED_PROGRAMS, 50))
+def test_so_does_each_with_compiled_parts(job, done):
+    check_many(job, done, min(50, COMPILED_PROGRAMS - done), compiles=True)

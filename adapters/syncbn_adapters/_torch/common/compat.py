@@ -247,14 +247,24 @@ def constant_in_graphs(function: _Function) -> _Function:
     return function
 
 
+_taken_by_graphs: set[type] = set()
+
+
 @constant_in_graphs
 def let_graphs_take(subclass: type) -> bool:
-    """For Dynamo to call as it traces. A graph's first run refuses every subclass, even one with ordinary memory."""
-    from torch._functorch._aot_autograd import runtime_wrappers
+    """As an ordinary tensor, from the first call after Dynamo has been loaded. Dynamo may make that call as it traces.
 
-    handled = getattr(runtime_wrappers, "HANDLED_TYPES", (subclass,))
-    if subclass not in handled:
-        vars(runtime_wrappers)["HANDLED_TYPES"] = (*handled, subclass)
+    It fails on some methods of a subclass, and a graph's first run refuses one even if its memory is ordinary.
+    """
+    if subclass not in _taken_by_graphs and "torch._dynamo" in sys.modules and CAN_COMPILE:
+        from torch._dynamo.variables import builder
+        from torch._functorch._aot_autograd import runtime_wrappers
+
+        _taken_by_graphs.add(subclass)
+        if hasattr(runtime_wrappers, "HANDLED_TYPES"):
+            vars(runtime_wrappers)["HANDLED_TYPES"] += (subclass,)
+        if (infer := getattr(builder, "infer_subclass_type", None)) is not None:
+            vars(builder)["infer_subclass_type"] = lambda value: None if type(value) is subclass else infer(value)
     return True
 
 

@@ -24,6 +24,7 @@ _WATCH = "_syncbn_watch"  # among the tensor's attributes
 
 class Watch:
     def begin(self, tensor: Tensor) -> Tensor:
+        compat.let_graphs_take(Watched)
         vars(tensor)[_WATCH] = self
         tensor.__class__ = Watched
         return tensor
