@@ -12,7 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from syncbn_adapters._torch.fuse.recipes import Recipe
-from tests.rig.oracle import make_batch, randomise
+from tests.drop_in.random_operations import unseen
+from tests.rig.oracle import assert_close, make_batch, randomise
 
 pytestmark = [
     pytest.mark.layer_only,
@@ -289,3 +290,53 @@ def test_a_function_that_is_defined_in_forward_does_not_leak(job):
     compare(job, between, lets_go=None)
     gc.collect(), gc.collect()  # a class is a cycle
     assert [reference.expired() for reference in memory] == [True, True]
+
+
+class Block(nn.Module):
+    """`meddle(moment, tensor)` is given the norm's output, the sum and the residual."""
+
+    def __init__(self, meddle):
+        super().__init__()
+        self.first, self.second = randomise(nn.BatchNorm1d(3)), nn.BatchNorm1d(3)
+        self.weight, self.meddle = nn.Parameter(torch.linspace(0.5, 1.5, 3)[:, None]), meddle
+
+    def forward(self, x):
+        skip = x * 2
+        z = self.first(skip * self.weight)
+        self.meddle("output", z)
+        total = z + skip
+        self.meddle("sum", total)
+        self.meddle("residual", skip)
+        y = self.second(nn.functional.silu(total) * self.weight)
+        self.meddle("late", skip)
+        return y
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("when", ["output", "sum", "residual", "late"])
+def test_a_write_from_cpp_around_a_sum_gives_the_same_or_an_error(job, when, recompute):
+    def meddle(moment, tensor):
+        if moment == when:
+            unseen(lambda tensor: tensor.data.add_(0.5), tensor)
+
+    converted = job.api.convert(Block(meddle).to(job.device), scope="global")
+    fused, (x, dy) = job.api.fuse(copy.deepcopy(converted), recompute=recompute), batch(job)
+    if when == "late" and CAN_RECOMPUTE:
+        with job.api.unsynced(), pytest.raises(RuntimeError, match="residual of layer 'first' has been modified"):
+            fused(x).backward(dy)
+    else:
+        assert_close(*(torch.autograd.grad(model(x), x, dy)[0] for model in (fused, converted)), 2e-5)
+
+
+def test_a_write_from_cpp_before_the_activation_and_a_checkpoints_end_there(job):
+    def with_a_write(layer, x):
+        unseen(lambda z: z.data.add_(0.5), z := layer(x))
+        return z
+
+    for first_part in (with_a_write, lambda layer, x: checkpoint(layer, x, use_reentrant=True)):
+        gradients = []
+        for layer in (randomise(job.layer()), job.api.fuse(randomise(job.layer()), recompute=True)):
+            x, dy = batch(job)
+            nn.functional.silu(first_part(layer, x)).backward(dy)
+            gradients.append(x.grad)
+        assert_close(*gradients, 2e-5)

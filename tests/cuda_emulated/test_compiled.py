@@ -26,7 +26,7 @@ def our_calls(graph):
     """Each call of an operator of ours, bare or inside a wrapper for mutation or effects, with its tensors."""
     for node in graph.nodes:
         for operator in (node.target, *node.args[:2]):
-            if isinstance(operator, torch._ops.OpOverload) and operator.namespace == "syncbn":
+            if isinstance(operator, torch._ops.OpOverload) and operator.namespace.startswith("syncbn"):
                 inputs = [given for given in node.all_input_nodes if "token" not in given.name]
                 values = tree_leaves([part.meta.get("val") for part in (node, *inputs)])
                 yield operator, [value for value in values if isinstance(value, torch.Tensor)]

@@ -74,8 +74,14 @@ def in_a_thread(run, inner, values):
         thread.submit(work).result()
 
 
-def largest_with_it(tensor):
-    return tensor.detach().abs().max(), tensor.detach()
+def under_hooks(run, inner, values):
+    def pack(tensor):
+        return tensor.detach().abs().max(), tensor.detach()
+
+    if run.is_checked:  # by hooks, which these would hide
+        return inner(values)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[1]):
+        inner(values)
 
 
 def saves_sums(context, function, *args, **kwargs):
@@ -89,7 +95,7 @@ def selectively():
 
 def compiled(backend):
     def boundary(run, inner, values):
-        (torch.compile(inner, backend=backend) if run.compiles else inner)(values)
+        (inner if run.is_checked else torch.compile(inner, backend=backend))(values)
 
     return boundary
 
@@ -106,7 +112,7 @@ BOUNDARIES = {
     "function": on_tensors(StraightThrough.apply),
     "no_grad": within(torch.no_grad),
     "inference": in_inference_mode,
-    "hooks": within(lambda: torch.autograd.graph.saved_tensors_hooks(largest_with_it, lambda packed: packed[1])),
+    "hooks": under_hooks,
     "dispatch mode": within(Looks),
     "function mode": within(lambda: torch.device("cpu")),
     "thread": in_a_thread,

@@ -115,7 +115,7 @@ def draw_boundaries(draw, operations, kinds, depth=0):
 class Run:
     """One step of a program, on a rank or with None on the joined batch."""
 
-    compiles = True
+    is_checked = False
 
     def __init__(self, units, rank):
         self.units, self.rank = units, rank
@@ -169,7 +169,7 @@ class CheckedRun(Run):
     ReLU's kink. Anything else that is saved must stay as it was.
     """
 
-    compiles = False
+    is_checked = True
 
     def __init__(self, units, rank):
         super().__init__(units, rank)
@@ -220,7 +220,7 @@ class Program:
         kinds += ["reentrant"] * 3
         if compiles:  # a graph with a backward pass of its own saves other tensors than torch's operators do
             kinds += ["dynamo" if any(operation.is_hidden_write for operation in first + late) else "aot", "dynamo"] * 5
-        unfit = {"penalty": ("reentrant", "selective"), "inputs": ("reentrant",), "twice": ("selective",)}
+        unfit = {"penalty": ("reentrant", "selective"), "inputs": ("reentrant",), "twice": ("selective", "aot")}
         kinds = [kind for kind in kinds if kind not in unfit.get(self.kind, ())]
         self.steps = [draw_boundaries(draw, first, kinds)] * (STEPS - 1) + [draw_boundaries(draw, late, kinds)]
         # For each pass of each step: the hook, the unit that has it, and the rank, of which 2 means both.
