@@ -21,6 +21,7 @@ from tests.rig.oracle import ACTIVATIONS, assert_close, assert_unchanged, make_b
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse joined no layer", "ignore:fuse.recompute")
 SHOWS_SAVED_TENSORS = torch.__version__ >= "2.10"
+SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")  # else a checkpoint is like any other
 
 
 class Unit(nn.Module):
@@ -195,13 +196,13 @@ def test_hooks_may_come_and_go_before_a_recomputation(activation, reentrant):
     model, plain = twins(Unit)
     model.act = plain.act = activation
     check_changing_hooks(model, plain, "bn", functools.partial(checkpoint, use_reentrant=reentrant))
-    assert activations(model) != [None]
+    assert activations(model) != [None] or not (reentrant or SHOWS_HOOKS)
 
 
 def test_so_they_may_under_a_wrapper_that_hides_its_calls():
     model, plain = twins(lambda: nn.Sequential(Unit(), Unit()))
     check_changing_hooks(composable_checkpoint(model), plain, "0.bn", lambda function, x: function(x), retains=False)
-    assert activations(model) == ["silu", "silu"]
+    assert activations(model) == ["silu" if SHOWS_HOOKS else None] * 2
 
 
 @pytest.mark.layout("2")

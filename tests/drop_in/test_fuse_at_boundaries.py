@@ -21,7 +21,7 @@ from syncbn_adapters.torch_distributed import SyncBatchNorm, convert, describe, 
 from tests.drop_in.models import CallsFunctional, check_against_one_process
 from tests.drop_in.random_boundaries import selectively
 from tests.drop_in.random_operations import unseen
-from tests.drop_in.test_fuse import Unit, activations, assert_same, batch, twins
+from tests.drop_in.test_fuse import SHOWS_HOOKS, Unit, activations, assert_same, batch, twins
 from tests.rig.oracle import assert_close, make_batch, randomise
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse joined no layer", "ignore:fuse.recompute", "ignore:Using a non-")
@@ -269,7 +269,7 @@ def test_a_saved_tensor_hook_gets_what_it_gets_without_fuse(activation):
     torch.testing.assert_close(saved_by(model), saved_by(convert(plain)))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="it does not show whose hooks are set")
+@pytest.mark.skipif(not SHOWS_HOOKS, reason="this torch does not show whose hooks are set")
 def test_a_checkpoints_recomputation_frees_the_activations_input_too():
     def then(z, x):
         memory.append(StorageWeakRef(unseen(torch.Tensor.untyped_storage, z)))

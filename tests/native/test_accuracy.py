@@ -116,6 +116,7 @@ def test_the_checksum_sees_any_change(dtype, length):
         variants[-1].flat[place] += 1
     checksums = [kernels.checksum(kernels.store(variant)) for variant in [*variants, values]]
     assert len(set(checksums)) == len(variants) and checksums[0] == checksums[-1]
+    assert {Kernels(dtype, threads).checksum(kernels.store(values)) for threads in (1, 3)} == {checksums[0]}
 
 
 @pytest.mark.parametrize(("shape", "threads"), [((1, 1, 1), 1), ((2, 3, 5), 1), ((3, 37, 41), 1), ((7, 301, 211), 3)])

@@ -69,7 +69,7 @@ def backward(
     """
 
 def checksum(layout: _Layout, threads: int, padded: _Tensor, sides: _Sides | None, /) -> int:
-    """63 bits that change with the values, their order or the number of threads, but not with zeros around them."""
+    """63 bits that change with the values or their order, but not with the threads or with zeros around them."""
 
 def pad(layout: _Layout, threads: int, y: _Tensor, padded: _Tensor, sides: _Sides, /) -> None:
     """Write `y` with zeros around it."""

@@ -10,7 +10,7 @@ enum { BUFFERED_BLOCKS = 32 };
 typedef struct {
     const Frame *frame;
     const char *bytes;
-    size_t count, parts;
+    size_t count, parts, workers;
     uint64_t results[MOST_PARTS];
 } Job;
 
@@ -25,9 +25,8 @@ static size_t start_of_part(const Job *job, size_t part)
     return part == job->parts ? job->count : job->count / BLOCK_BYTES * part / job->parts * BLOCK_BYTES;
 }
 
-static void sum_part(void *context, size_t part)
+static void sum_part(Job *job, size_t part)
 {
-    Job *job = context;
     HashLanes lanes = {{0}, {0}};
     size_t at = start_of_part(job, part), end = start_of_part(job, part + 1);
     if (job->frame->axes == 1 && job->frame->along[0].whole == job->count) { /* unpadded, and so read where it lies */
@@ -47,10 +46,18 @@ static void sum_part(void *context, size_t part)
     job->results[part] = result;
 }
 
+static void sum_share(void *context, size_t worker)
+{
+    Job *job = context;
+    for (size_t part = job->parts * worker / job->workers; part < job->parts * (worker + 1) / job->workers; part++)
+        sum_part(job, part);
+}
+
+/* The parts do not depend on the threads, which may be others by the time that the checksum is taken again. */
 uint64_t checksum_of(const Frame *frame, const void *padded, size_t count, size_t threads)
 {
-    Job job = {frame, padded, count, parts_of_bytes(count, threads), {0}};
-    run_parts(sum_part, &job, job.parts, threads);
+    Job job = {frame, padded, count, parts_of_bytes(count, MOST_PARTS), parts_of_bytes(count, threads), {0}};
+    run_parts(sum_share, &job, job.workers, threads);
     uint64_t result = 0;
     for (size_t part = 0; part < job.parts; part++)
         result = mix(result, job.results[part]);

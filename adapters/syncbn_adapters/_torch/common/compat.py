@@ -176,14 +176,15 @@ def outside_graphs(function: _Function) -> _Function:
 
 
 _frames: Any = _private("_C._dynamo.eval_frame")
+_SKIPS_ALL_BELOW = hasattr(_frames, "_FrameExecStrategy")  # not in 2.6
 
 
 def not_compiled_alone(function: _Function) -> _Function:
     """Dynamo may trace into it, but a call that has fallen out of a graph starts no new one, here or below.
 
-    Before torch 2.7 that holds only for the function itself.
+    On torch 2.6 that holds only for the function itself.
     """
-    if hasattr(_frames, "set_code_exec_strategy"):
+    if _SKIPS_ALL_BELOW:
         skip = _frames._FrameAction.SKIP
         _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     elif hasattr(_frames, "skip_code"):
@@ -192,8 +193,8 @@ def not_compiled_alone(function: _Function) -> _Function:
 
 
 def never_compiled(function: _Function) -> _Function:
-    """For where eager code is entered. Unlike `outside_graphs` it loads nothing, and from torch 2.7 costs nothing."""
-    if hasattr(_frames, "set_code_exec_strategy") or not hasattr(_frames, "skip_code"):
+    """For where eager code is entered. Unlike `outside_graphs` it loads nothing, and on a new torch costs nothing."""
+    if _SKIPS_ALL_BELOW or not hasattr(_frames, "skip_code"):
         return not_compiled_alone(function)
 
     @functools.wraps(function)

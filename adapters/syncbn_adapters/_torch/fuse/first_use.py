@@ -70,7 +70,7 @@ class _Unused(Watch, ABC):
 
     def pass_over(self, tensor: Tensor, name: str) -> None:
         is_unchanged = self._is_unchanged(tensor)
-        self._report(name if is_unchanged else f"a change, a checkpoint's end or another thread, {name}")
+        self._report(name if is_unchanged else f"{name}, after a change or in another thread")
         if is_unchanged and self._source.fusion.recompute and not _is_observed():
             offer(self._source, tensor, self._recipe(tensor, None))
 
@@ -141,11 +141,11 @@ class Output(_Unused):
         if not tensor.requires_grad or _keeps_its_output(activation, in_place):
             recipe = self._recipe(tensor, activation) if source.fusion.recompute else None
             y = run()
-        elif self._can_save_less() and self._has_its_values(tensor):
+        elif (can_save_less := self._can_save_less()) and self._has_its_values(tensor):
             recipe = recipe_of(source, None, activation) if source.fusion.recompute else None
             y = join(source, self._call, tensor, activation, in_place)
         else:
-            self._report(activation.name)
+            self._report(f"{activation.name}, {'after a change' if can_save_less else 'under saved-tensor hooks'}")
             return run()
         self._report(activation.name, activation)
         offer(source, y, recipe)
