@@ -35,7 +35,7 @@ def test_one_exchange_each_way_and_a_long_one_does_not_grow_with_the_square_of_t
         patch.setattr(Envelope, "send", counted)
         check_gathered_gradient(job, (length,), torch.float32)
     assert len(received) == 2
-    if length > 4 and job.api.SyncBatchNorm._runtime.name != "plugin":  # which has no allreduce
+    if length > 4 and "plugin" not in job.api.SyncBatchNorm._runtime.name:  # which has no allreduce
         assert received[1] < 1.01 * 8 * job.size * length
 
 
