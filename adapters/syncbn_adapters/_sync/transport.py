@@ -27,6 +27,7 @@ class Transport(ABC):
     channel: Collective | None = None
     shortcut: Any = None  # with it the extension gathers by itself, and turns to Python only for a long wait or a fault
     warn_of_a_detour: Callable[[], None] | None = None  # for a host vector to call
+    largest_in_step = 0  # the size of the largest group, where all groups' messages meet and so must be of one length
     _has_carried = _has_summed = False
 
     @abstractmethod

@@ -41,7 +41,9 @@ def choose_transport(
             return None
         transport = OverRuntime(handshake.runtime_name, channel)
     transport.channel = channel
-    transport.name += " (global gather)" * isinstance(channel, SelectedRows)
+    if isinstance(channel, SelectedRows):
+        transport.name += " (global gather)"
+        transport.largest_in_step = max(map(len, groups))
     if attached.caveat:  # tensors that stay on their device never miss shared memory
         transport.warn_of_a_detour = functools.partial(warn_once, handshake.world, attached.caveat)
     return transport

@@ -80,7 +80,8 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, envelope: Envelope) -> tuple[Tensor, Tensor]:
         rows, zero, group = _gather(envelope, tensor).detach(), tensor.new_zeros(()), envelope.group
         group.gathers += 1
-        width = rows.numel() * (1 + rows.is_complex()) // 2 + 1
+        assert group.transport is not None
+        width = max(len(rows), group.transport.largest_in_step) * tensor.numel() * (1 + rows.is_complex()) // 2 + 1
         ctx.call = _Call(group, ALLGATHER_PREFIX + envelope.header.label, group.gathers, width)
         ctx.save_for_backward(zero)
         return rows, zero
