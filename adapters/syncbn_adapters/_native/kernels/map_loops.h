@@ -69,6 +69,8 @@ INLINE vector TYPED(as_stored)(vector value)
 INLINE words TYPED(apply)(Mapping mapping, Operands in, size_t at, size_t count, TYPED(LaneFactors) by, words keep,
                           Activation activation)
 {
+    if (mapping != MAP_COMPARE)
+        fetch_ahead((element *)in.out + at);
     vector value = TYPED(affine)(mapping, in, at, count, by, keep);
     if (mapping == MAP_COMPARE) {
         value = TYPED(as_stored)(value);
@@ -76,7 +78,6 @@ INLINE words TYPED(apply)(Mapping mapping, Operands in, size_t at, size_t count,
             value = TYPED(as_stored)(value + TYPED(read_on)(in.residual, at, count));
         return ((words)value ^ (words)TYPED(read_on)(in.y, at, count)) & first_words(count * sizeof(real) / 4);
     }
-    fetch_ahead((element *)in.out + at);
     if (mapping == MAP_FUSED || mapping == MAP_SILU)
         value = TYPED(activate)(mapping == MAP_SILU ? (Activation){SILU, 0} : activation, value);
     TYPED(store)((element *)in.out + at, count, value);

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
+import weakref
 
 import torch
 from torch import Tensor
-
-from syncbn_core.scope import Ranks
 
 from ..common import compat
 from ..common.ddp import Broadcast, broadcast_of
@@ -25,21 +24,26 @@ class History:
         self._unmasked = 0
         self._under_masks: dict[torch.device, Tensor] = {}  # left on their device, so that no step waits for it
         self.trained_at = 0
-        self.ranks: Ranks = ()  # that it pooled with,
-        self.broadcast: Broadcast | None = None  # and what DDP did, when it last trained under DDP
+        self.forget_ddp()
         self._resting_since = _clock.now
         self._earlier_rest: tuple[int, float] = (0, 0)  # the latest in which any layer trained
+
+    def forget_ddp(self) -> None:
+        self._ddp: weakref.ref[object] | None = None  # the latest that it has trained under,
+        self.broadcast: Broadcast | None = None  # what that does,
+        self.ranks = 0  # and how many ranks it pooled there
 
     @property
     def values(self) -> int:
         """Those of one channel that this rank has put into the running statistics."""
         return self._unmasked + sum(int(count.cpu()) for count in self._under_masks.values())
 
-    def add_batch(self, positions: int, mask: Tensor | None, ranks: Ranks) -> None:
+    def add_batch(self, positions: int, mask: Tensor | None, ranks: int) -> None:
         """It has no `ranks` inside `unsynced()`."""
         self.trained_at = _clock.now = _clock.now + 1
-        if ranks and (ddp := compat.running_ddp()) is not None:
-            self.ranks, self.broadcast = ranks, broadcast_of(ddp)
+        ddp = compat.running_ddp()
+        if ranks and ddp is not None and (self._ddp is None or self._ddp() is not ddp):
+            self._ddp, self.broadcast, self.ranks = weakref.ref(ddp), broadcast_of(ddp), ranks
         if mask is None:
             self._unmasked += positions
             return

@@ -86,7 +86,7 @@ class CallRecord:
         self.follow(plan, inputs)
         if moves:
             (first or self).moved = True
-            state.history.add_batch(plan.positions, inputs.mask, self.group.ranks if self.synced else ())
+            state.history.add_batch(plan.positions, inputs.mask, len(self.group.ranks) * self.synced)
         return self.group.envelope(identity, directions[self.is_repeat], needs_grad, plan.width, self.number), inputs
 
     def follow(self, plan: Plan, inputs: Inputs) -> None:

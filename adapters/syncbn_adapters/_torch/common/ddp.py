@@ -5,14 +5,13 @@ from __future__ import annotations
 import weakref
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from torch import nn
 
 
 class Broadcast(NamedTuple):
-    """Before each forward pass, the first of these ranks overwrites the others' statistics of these layers."""
+    """Before each forward pass, the first of so many ranks overwrites the others' statistics of these layers."""
 
-    ranks: frozenset[int]
+    ranks: int
     layers: weakref.WeakSet[nn.Module]
 
 
@@ -25,5 +24,5 @@ def broadcast_of(ddp: Any) -> Broadcast | None:
     if ddp not in _known:
         sent = set(map(id, ddp.modules_buffers))
         layers = weakref.WeakSet(module for module in ddp.modules() if id(getattr(module, "running_mean", 0)) in sent)
-        _known[ddp] = Broadcast(frozenset(dist.get_process_group_ranks(ddp.process_group)), layers)
+        _known[ddp] = Broadcast(ddp.process_group.size(), layers)
     return _known[ddp]

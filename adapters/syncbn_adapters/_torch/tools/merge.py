@@ -64,9 +64,9 @@ def _broadcasts(model: nn.Module) -> list[Broadcast]:
 def _is_overwritten(layer: AnyBatchNorm, broadcasts: list[Broadcast]) -> bool:
     """With the statistics of a rank that it does not pool with."""
     if not isinstance(layer, SyncBatchNorm):
-        return any(layer in broadcast.layers and len(broadcast.ranks) > 1 for broadcast in broadcasts)
+        return any(layer in broadcast.layers and broadcast.ranks > 1 for broadcast in broadcasts)
     ranks, broadcast = layer._syncbn.history.ranks, layer._syncbn.history.broadcast
-    return broadcast is not None and layer in broadcast.layers and not broadcast.ranks.issubset(ranks)
+    return broadcast is not None and layer in broadcast.layers and broadcast.ranks > ranks
 
 
 def _own_groups(runtime: Runtime, layers: dict[str, AnyBatchNorm]) -> dict[str, UsersGroup]:

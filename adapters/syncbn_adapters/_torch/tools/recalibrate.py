@@ -159,7 +159,7 @@ def recalibrate(
         totals = [_over_all_ranks(adapter._runtime, tally) for tally in tallies]
         for tally, (count, mean, m2) in zip(tallies, totals):  # only now, so that a fault changes nothing
             if count > 1:
-                tally.layer._syncbn.history.broadcast = None  # what that overwrote no longer matters
+                tally.layer._syncbn.history.forget_ddp()  # what that overwrote no longer matters
                 for buffer, values in ((tally.layer.running_mean, mean), (tally.layer.running_var, m2 / (count - 1))):
                     buffer.copy_(torch.from_numpy(values).to(buffer.dtype))
 
