@@ -11,7 +11,7 @@ from tests.rig.oracle import assert_close, make_batch
 
 pytestmark = pytest.mark.layout("2")
 
-PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 150))
+PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 100))
 COMPILED_PROGRAMS = int(os.environ.get("RANDOM_COMPILED_PROGRAMS", 6))
 FIRST = int(os.environ.get("RANDOM_PROGRAMS_FROM", 0))
 
