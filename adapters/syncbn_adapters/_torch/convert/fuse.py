@@ -16,7 +16,7 @@ from .model import check_model
 def fuse(model: Model, *, recompute: bool = False) -> Model:
     """Join each synchronised layer with the activation that takes its output. Returns `model`; `revert` undoes it.
 
-    It computes the same function in less time, and backward keeps nothing for the activation. Call it after `convert`.
+    It computes the same function, and backward keeps nothing for the activation. Call it after `convert`.
 
     Args:
         recompute: do not keep a layer's output for the operators after it either, but make it again in backward.
