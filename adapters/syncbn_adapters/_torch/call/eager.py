@@ -62,8 +62,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
             source.fusion.note_backward()
             dy, joined = gradient_of_output(source, x, mask, dy)
             activation = activation or joined
-        if compat.is_legacy_batched(dy) or compat.is_batched(dy):
-            refuse_batched_gradient(record.state.identity)
+        refuse_batched_gradient(record.state.identity, dy)
         y, residual = kept or (None, None)
         inputs = Inputs(x, weight, ctx.bias if activation is None else ctx.shift, residual, mask, activation)
         if not torch.is_grad_enabled():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -105,7 +105,9 @@ def check_momentum(layer: object, momentum: Any) -> None:
         )
 
 
-def refuse_batched_gradient(layer: Identity | str) -> NoReturn:
+def refuse_batched_gradient(layer: Identity | str, gradient: Tensor) -> None:
+    if not (compat.is_legacy_batched(gradient) or compat.is_batched(gradient)):
+        return
     raise NotImplementedError(
         f"{layer} got a batch of gradients, which cannot be synchronised. Leave is_grads_batched and "
         "vectorize false, and do not vmap over backward."

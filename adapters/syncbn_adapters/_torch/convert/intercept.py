@@ -30,8 +30,9 @@ _OF_OPERATOR = "input", "weight", "bias", "running_mean", "running_var", "traini
 def _parameters(function: Any) -> tuple[str, ...] | None:
     """None unless it is batch norm. A profiler may have put wrappers of its own under torch's names."""
     if is_compiling():
-        is_batch_norm = function is functional.batch_norm or function is torch.batch_norm
-        return None if not is_batch_norm else _OF_OPERATOR if function is torch.batch_norm else _OF_FUNCTIONAL
+        if function is torch.batch_norm:
+            return _OF_OPERATOR
+        return _OF_FUNCTIONAL if function is functional.batch_norm else None
     if name_of(function) != "batch_norm":
         return None
     return _OF_FUNCTIONAL if isinstance(function, FunctionType) else _OF_OPERATOR

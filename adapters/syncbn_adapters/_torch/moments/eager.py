@@ -30,8 +30,7 @@ class EagerMoments(torch.autograd.Function):
     @compat.never_compiled
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, mask, rows = ctx.saved_tensors
-        if compat.is_legacy_batched(upstream) or compat.is_batched(upstream):
-            refuse_batched_gradient(ctx.record.state.identity)
+        refuse_batched_gradient(ctx.record.state.identity, upstream)
         upstream = torch.zeros_like(upstream[:2]) if ctx.record.absent else upstream[:2]
         if torch.is_grad_enabled():  # so that every rank joins the next backward pass, whatever its own loss is
             upstream = torch.where(upstream.new_ones((), dtype=torch.bool), upstream, rows[:2])

@@ -90,8 +90,7 @@ class _Gather(torch.autograd.Function):
     @compat.never_compiled
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor, None]:
         call: _Call = ctx.call
-        if compat.is_legacy_batched(upstream) or compat.is_batched(upstream):
-            refuse_batched_gradient(call.name)
+        refuse_batched_gradient(call.name, upstream)
         if torch.is_grad_enabled():  # so that every rank joins the next backward pass, whatever its own loss is
             upstream = upstream + ctx.saved_tensors[0]
         real = torch.view_as_real(upstream.resolve_conj()) if upstream.is_complex() else upstream
