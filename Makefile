@@ -60,6 +60,7 @@ bench-networks:
 
 soak: $(VENV)/has-all
 	$(BIN)/python -m tests.node.soak
+	MAILBOX_EXCHANGES=100000 tests/cuda_emulated/run $(BIN)/python -k test_many_exchanges_with_random_lags
 
 sanitize: $(VENV)/has-all
 	tests/native/sanitize $(BIN)/python

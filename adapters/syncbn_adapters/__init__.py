@@ -1,3 +1,3 @@
 """Synchronised batch norm for each runtime. Import the adapter you need: this package itself loads no framework."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -162,10 +162,11 @@ def test_node_scope_on_nodes_of_one_rank_is_reported_once(job, scope, flag):
 
 @pytest.mark.sweep()
 def test_a_fault_that_was_found_late_stops_the_public_collectives(job):
+    job.forget_groups()  # the fault ends its group
     layer = job.layer(scope=2)
     check_step(job, layer, unequal_batches(job), block_of(job, 2))
-    with mock.patch.object(layer._syncbn.group(job.device), "fault", "layer 'a' met layer 'b'"):
-        with pytest.raises(SyncError, match="layer 'a' met layer 'b'"):
-            job.api.allgather(torch.ones(1, device=job.device), scope=2)
-        with pytest.raises(SyncError, match="layer 'a' met layer 'b'"):
-            job.api.merge_running_stats(layer)
+    layer._syncbn.group(job.device).note_late_fault(SyncError("layer 'a' met layer 'b'"))
+    with pytest.raises(SyncError, match="layer 'a' met layer 'b'"):
+        job.api.allgather(torch.ones(1, device=job.device), scope=2)
+    with pytest.raises(SyncError, match="layer 'a' met layer 'b'"):
+        job.api.merge_running_stats(layer)

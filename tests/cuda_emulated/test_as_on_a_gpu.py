@@ -16,7 +16,7 @@ from tests.gpu.test_cuda import (
     test_wide_and_large_layers,
 )
 
-pytestmark = pytest.mark.layout("2", "2 summed")
+pytestmark = pytest.mark.layout("2 nccl", "2 summed nccl")
 
 
 @pytest.mark.layout("2")

@@ -19,4 +19,4 @@ from tests.contract.test_scopes import (
 )
 from tests.contract.test_traffic import test_one_message_each_way_and_of_one_size
 
-pytestmark = [pytest.mark.layout("2+2", "2+2 summed"), pytest.mark.sweep("kernels")]
+pytestmark = [pytest.mark.layout("2+2 nccl", "2+2 summed nccl"), pytest.mark.sweep("kernels")]

@@ -11,14 +11,15 @@ import sys
 import pytest
 
 from syncbn_adapters._torch.step.cuda.compiler import compile_for, find_nvrtc
-from syncbn_adapters._torch.step.cuda.source import cuda_source
+from syncbn_adapters._torch.step.cuda.source import cuda_source, mailbox_source
 from tests.cuda_emulated.emulation.driver import architecture_of
 
 EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 
 
-def test_the_kernels_compile_for_sm_70_to_sm_120():
-    nvrtc, source, numbers = find_nvrtc("12"), cuda_source(), [70, 75, 80, 86, 89, 90, 100, 120]
+@pytest.mark.parametrize("text", [cuda_source, mailbox_source])
+def test_the_kernels_compile_for_sm_70_to_sm_120(text):
+    nvrtc, source, numbers = find_nvrtc("12"), text(), [70, 75, 80, 86, 89, 90, 100, 120]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         images = list(pool.map(lambda number: compile_for(nvrtc, source, divmod(number, 10)), numbers))
     assert list(map(architecture_of, images)) == [(number, "sm") for number in numbers]

@@ -8,7 +8,7 @@ import torch
 
 from tests.cuda_emulated.emulation.device import native
 from tests.cuda_emulated.emulation.kernels import compile_kernels
-from tests.gpu.test_cuda import no_host_stall
+from tests.gpu.device import no_host_stall
 
 
 def test_host_and_device_tensors_do_not_mix(job):

@@ -1,7 +1,26 @@
-"""CUDA tensors over Gloo, which lets several ranks share one GPU."""
+"""CUDA tensors under torch.distributed, with all ranks on one GPU.
 
-from tests.rig.torch_driver import ADAPTER, distribute, launch, nodes, start  # noqa: F401
+The backend is Gloo, or NCCL if the layout has that word. NCCL refuses two ranks of one host on one GPU, so each rank
+poses as a host of its own, and they use sockets.
+"""
+
+import os
+
+from tests.rig import torch_driver
+from tests.rig.torch_driver import ADAPTER, distribute, nodes  # noqa: F401
 
 DEVICE = "cuda"
-LAYOUTS = ["2", "2 summed"]
+LAYOUTS = ["2", "2+2", "2 nccl"]
 SWEEPS = {"kernels": ("SYNCBN_KERNELS", ["aten", "portable"]), "transport": ("SYNCBN_TRANSPORT", ["auto"])}
+
+
+def launch(layout, worker):
+    backend = "nccl" if "nccl" in layout else "gloo"
+    return [
+        (command, {**variables, "TEST_BACKEND": backend, "NCCL_HOSTID": f"host{variables['RANK']}"})
+        for command, variables in torch_driver.launch(layout, worker)
+    ]
+
+
+def start(folder):
+    return torch_driver.start(folder, os.environ["TEST_BACKEND"])

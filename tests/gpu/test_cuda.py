@@ -1,9 +1,7 @@
 """What only a GPU can show: no stall of the host, few launches, late reports, NCCL and CUDA graphs."""
 
-import contextlib
 import itertools
 import logging
-import queue
 import re
 from unittest import mock
 
@@ -17,6 +15,7 @@ from syncbn_adapters._torch.step.cuda import nvrtc
 from syncbn_adapters._torch.step.cuda.moments import MomentsKernel
 from syncbn_core import SyncError, collective
 from syncbn_core.message import Direction
+from tests.gpu.device import logged, no_host_stall
 from tests.rig.oracle import (
     AT_LARGE_MEAN,
     assert_close,
@@ -27,23 +26,6 @@ from tests.rig.oracle import (
     snapshot,
     unequal_batches,
 )
-
-
-@contextlib.contextmanager
-def no_host_stall():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@contextlib.contextmanager
-def logged():
-    messages, handler = queue.Queue(), logging.Handler()
-    handler.emit = lambda record: messages.put(record.getMessage())
-    with mock.patch.object(collective.log, "handlers", [handler]):
-        yield messages
 
 
 def test_the_kernels_compile(job):
@@ -79,7 +61,7 @@ def test_without_nvrtc(job):
         check_step(job, randomise(job.layer()), unequal_batches(job))
 
 
-@pytest.mark.layout("2 summed")
+@pytest.mark.layout("2 summed nccl")
 @pytest.mark.sweep("kernels")
 @pytest.mark.parametrize(
     ("dtype", "allreduces"), [(torch.float32, 2), (torch.bfloat16, 2), (torch.float64, 0)], ids=str
@@ -93,11 +75,12 @@ def test_a_large_group_adds_up_unless_its_input_is_float64(job, dtype, allreduce
     assert job.api.describe(layer).layers[0].transport.endswith("(allreduce)") or not allreduces
 
 
-@pytest.mark.layout("2 summed")
+@pytest.mark.layout("2 summed nccl")
 @pytest.mark.sweep("kernels")
 @pytest.mark.parametrize("has_store", [True, False])
 def test_backward_passes_of_different_layers_in_a_sum_give_nan_then_an_error(job, has_store):
     job.forget_groups()  # the fault ends its group
+    job.set(SYNCBN_TRANSPORT="runtime")  # as between nodes, whose hosts do not compare headers
     layers = [job.layer(name=name) for name in ("head", "neck")]
     x = make_batch(job.rank, (2, 3)).x.cuda().requires_grad_()
     world = layers[0]._runtime.world()
@@ -120,7 +103,7 @@ def test_a_side_stream(job):
 
 @pytest.mark.sweep("kernels")
 def test_the_host_never_waits_for_the_device(job):
-    """Over NCCL, since Gloo waits by its nature. Only the set-up may read the device."""
+    """As between nodes. Only the set-up may read the device."""
     with layer_over_nccl() as make_layer:
         make_layer(3)(torch.ones(2, 3, device="cuda"))
         for dtype, size, masked, momentum in itertools.product(
@@ -170,10 +153,11 @@ def test_a_cuda_graph_replays_a_step_with_its_collectives(job):
         del graph  # NCCL will not shut down while a graph holds its work
 
 
-@pytest.mark.layout("2", "2 summed")
-@pytest.mark.disposable
+@pytest.mark.layout("2 nccl", "2 summed nccl")
 @pytest.mark.sweep("kernels")
 def test_ranks_out_of_step_get_nan_then_an_error(job):
+    job.forget_groups()
+    job.set(SYNCBN_TRANSPORT="runtime")
     layer, x = job.layer(name=f"bn{job.rank}"), torch.randn(2, 3, device="cuda")
     before = snapshot(layer)
     with logged() as messages:
@@ -184,7 +168,9 @@ def test_ranks_out_of_step_get_nan_then_an_error(job):
     assert_unchanged(layer, before)
 
 
+@pytest.mark.layout("2 nccl", "2 summed nccl")
 def test_a_late_rank_is_logged_from_the_background(job):
+    job.set(SYNCBN_TRANSPORT="runtime")
     layer = job.layer(name="bn")
     check_step(job, layer, unequal_batches(job))
     if job.rank == 1:

@@ -24,12 +24,12 @@ def launch(layout, worker):
     ]
 
 
-def start(folder):
+def start(folder, backend="gloo"):
     """Initialise the runtime in a worker, and return its rank."""
     import torch.distributed as dist
 
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=size)
+    dist.init_process_group(backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=size)
     return rank
 
 

@@ -29,7 +29,7 @@ class Job:
     def __init__(self, driver, layout, rank, connection):
         self.driver = driver
         self.api = importlib.import_module(driver.ADAPTER)
-        self.device = torch.device(getattr(driver, "DEVICE", "cpu"))
+        self.device = torch.device("cuda" if "emulated" in layout else getattr(driver, "DEVICE", "cpu"))
         self.rank = rank
         self.nodes = driver.nodes(layout)  # each rank's node, as the launcher was told to place it
         self.sums = "summed" in layout  # then every group counts as large
@@ -102,6 +102,8 @@ def main(driver_name, layout, folder):
     torch.set_num_threads(1)
     if "summed" in layout:
         _transport.ALLREDUCE_ABOVE = 1
+    if "emulated" in layout:
+        importlib.import_module("tests.cuda_emulated.emulation").install()
     rank = driver.start(Path(folder))
     channel = socket.socket(socket.AF_UNIX)
     channel.connect(os.path.join(folder, "socket"))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from syncbn_core.errors import list_ranks
-from syncbn_core.message import Direction, pack_bytes, unpack_bytes
+from syncbn_core.message import pack_bytes, unpack_bytes
 from syncbn_core.scope import Scope, resolve_scope, settle
 
 from .start import find_runtime, started
@@ -56,9 +56,8 @@ def _examine(adapter: Any, device: torch.device, scope: Scope | None) -> tuple[i
     microseconds = _time_allgather(adapter, device, in_force)
     transport, path = "none" if group.alone else group.transport.name, None
     if device.type != "cpu" and not group.alone:
-        path = "through the host"
-        if group.single_envelope("check", Direction.ALLGATHER, 0).carries(layer.weight):
-            transport, path = group.transport.name_on_device(layer._runtime.name), "on the device"
+        on_device = group.name_on_device(layer._runtime.name)
+        transport, path = on_device or transport, "on the device" if on_device else "through the host"
 
     os.environ.pop("BYTEPS_SKIP_SYNC_BN", None)  # the report is global, whatever the layers do
     notes = _share(adapter, device, [group.ranks[0], transport, path, kernels, error, microseconds])

@@ -134,10 +134,14 @@ class Channel(Collective):
     def carries(self, tensor: Array, wait: Callable[[], Wait]) -> bool:
         kind = tensor.device.type
         if kind not in self._carried:
-            self._carried[kind] = self._probe(tensor.device, wait())
-            if tensor.is_cuda and self._starts[kind] is _start_flat:
+            self._carried[kind] = not (tensor.is_cuda and self._is_gloo()) and self._probe(tensor.device, wait())
+            if tensor.is_cuda and self._starts.get(kind) is _start_flat:
                 self._bare = bare_allgather(self._live_group())
         return self._carried[kind]
+
+    def _is_gloo(self) -> bool:
+        """It copies CUDA tensors to the host, and waits for that. If we do so instead, faults show in the call."""
+        return {"cpu:gloo", "cuda:gloo"} <= set(dist.get_backend_config(self._live_group()).split(","))
 
     def _probe(self, device: torch.device, wait: Wait) -> bool:
         """Gather values that every rank knows, since nobody will read the later messages."""

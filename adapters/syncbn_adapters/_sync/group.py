@@ -15,7 +15,7 @@ import numpy as np
 
 from syncbn_core import SyncError
 from syncbn_core.arrays import Array
-from syncbn_core.collective import Collective, UnequalSizes, Wait
+from syncbn_core.collective import Collective, UnequalSizes, Wait, log
 from syncbn_core.errors import PLAIN_ADVICE, Advice, add_context, list_ranks
 from syncbn_core.faults import find_fault, find_label_mismatch
 from syncbn_core.message import (
@@ -33,7 +33,8 @@ from syncbn_core.settings import Settings
 from syncbn_core.summed import checksum_of, matches
 
 from .fault_reports import FaultReports
-from .transport import Transport, is_large
+from .hosts import NodeHosts
+from .transport import DeviceRoute, Transport, is_large
 
 _Result = TypeVar("_Result")
 WaitTimer = Callable[[Array], AbstractContextManager[None]]
@@ -50,14 +51,20 @@ class Group:
     settings: Settings
     transport: Transport | None = None
     nodes: Sequence[str] = ()  # of every rank that took part in the set-up
-    _reports: FaultReports | None = None
+    reports: FaultReports | None = None
     lost_error: type[SyncError] = SyncError
     advice: Advice = PLAIN_ADVICE
+    hosts: NodeHosts | None = None
 
     def __post_init__(self) -> None:
         self.alone = self.transport is None
         self.is_closed = False
-        self.fault: str | None = None  # found after its call had returned; every later call raises it
+        self.fault: SyncError | None = None  # found after its call had returned; every later call raises it
+        # The first message from a CUDA device sets the mailbox up, or finds that there can be none.
+        self.may_have_mailbox = self.hosts is not None and self.hosts.are_the_group and not is_large(self.ranks)
+        if self.transport is not None and self.transport.largest_in_step:  # the other groups wait for its messages
+            self.may_have_mailbox = False
+        self.mailbox: DeviceRoute | None = None
         self.broken: str | None = None
         self._warned_of: set[str] = set()
         # Layers are counted by first use, not by construction: a rank may build some that it never synchronises.
@@ -88,7 +95,7 @@ class Group:
     ) -> Envelope:
         """For a message that belongs to the layer's call with this number."""
         if self.fault is not None:
-            raise SyncError(self.fault)
+            raise self.late_fault()
         age = identity.calls - number
         key = (self._order, direction, needs_grad, width, age)
         envelope: Envelope | None = identity.in_groups.get(key)
@@ -106,7 +113,7 @@ class Group:
     ) -> Envelope:
         """For a message that belongs to no layer's training, and so takes no place in the order of first use."""
         if self.fault is not None:
-            raise SyncError(self.fault)
+            raise self.late_fault()
         key = (name, direction, width, needs_grad, age)
         if key not in self._singles:
             self._singles = self._singles if len(self._singles) < _MOST_SINGLES else {}
@@ -114,26 +121,49 @@ class Group:
         return self._singles[key]
 
     def give_up(self, reason: str) -> None:
+        """Peers that wait for this rank on its node get an error, and so do their devices."""
         self.broken = reason
         self._choose_shortcut()
+        if self.hosts is not None:
+            self.hosts.memory.close()
+        if self.mailbox is not None:
+            self.mailbox.leave()
+
+    def note_late_fault(self, error: SyncError) -> None:
+        """From any thread."""
+        if self.fault is None:
+            self.fault = type(error)(f"{error} (Found after the call, as the host does not wait for the device.)")
+            log.error("syncbn: %s", self.fault)  # there may be no later call to raise it
+
+    def late_fault(self) -> SyncError:
+        """For a later call to raise."""
+        assert self.fault is not None
+        self.give_up(f"{list_ranks(self.ranks)} are out of step since a fault on their devices")
+        return type(self.fault)(*self.fault.args)
 
     @property
     def is_broken(self) -> bool:
-        return self.broken is not None or (self.transport is not None and self.transport.has_left)
+        return self.broken is not None or (self.hosts is not None and self.hosts.memory.has_left)
 
     def close(self) -> None:
-        """For a runtime that shuts down. Peers that wait for this rank get an error."""
+        """For a runtime that shuts down."""
         self.give_up("its runtime or process group was shut down after its forward pass")
         self.is_closed = True
-        if self.transport is not None:
-            self.transport.close()
+        if self.mailbox is not None:
+            self.mailbox.finish()
+
+    def name_on_device(self, runtime_name: str) -> str | None:
+        """How a device's tensors have travelled so far; None if they have not, or only by way of the host."""
+        if self.mailbox is not None:
+            return self.mailbox.name
+        return None if self.transport is None else self.transport.name_on_device(runtime_name)
 
     def check_summed_headers(self, envelope: Envelope, checksum: Array) -> None:
         """For a device's sum whose checksum has failed. The ranks learn of it at different points of their work."""
         occasion = checksum.tobytes().hex()
         if occasion in self._warned_of:
             return
-        if self._reports is not None and (headers := self._reports.compare_headers(occasion, envelope.words)):
+        if self.reports is not None and (headers := self.reports.compare_headers(occasion, envelope.words)):
             self.check_headers(np.array(list(headers.values())), list(headers))
         if not matches(checksum, envelope.prefix, len(self.ranks))[:CHECKED_WORDS].all():
             raise self.out_of_step(
@@ -167,15 +197,16 @@ def solo_group(settings: Settings) -> Group:
 class Envelope:
     """For one kind of message of one layer in one group. Made once, so that a step pays nothing for its header."""
 
-    __slots__ = ("_is_bulky", "group", "header", "on_device", "prefix", "words")
+    __slots__ = ("group", "header", "in_float32", "is_bulky", "on_device", "prefix", "words")
 
     def __init__(self, group: Group, header: Header) -> None:
         self.group, self.header, self.words = group, header, header.encode()
         self.prefix: bytes = self.words.tobytes()
+        self.in_float32: Array = self.words.astype(np.float32)
         self.on_device: dict[object, Array] = {}  # a framework's copies of `words`, and of their checksum
         # An allgather's gradient has a part for each rank, so to gather it would take the square of the group.
         is_long = 2 * header.width * len(group.ranks) > _MOST_GATHERED
-        self._is_bulky = is_long and header.direction in MERGEABLE and header.label.startswith(ALLGATHER_PREFIX)
+        self.is_bulky = is_long and header.direction in MERGEABLE and header.label.startswith(ALLGATHER_PREFIX)
 
     def exchange(self, message: Array, in_float64: bool = True, transport: Transport | None = None) -> Array:
         """The ranks' messages, one a row; or fewer rows, where they have been merged on the way.
@@ -185,8 +216,8 @@ class Envelope:
         for the group's own.
         """
         if transport is None:
-            transport = self._transport()
-        if self._is_bulky and (channel := transport.channel) is not None and self._probe(channel.can_sum, message):
+            transport = self.transport()
+        if self.is_bulky and (channel := transport.channel) is not None and self._probe(channel.can_sum, message):
             return self._add_up(channel, message)[None]
         exchange = functools.partial(transport.exchange, self.header, in_float64)
         rows, headers = self._send_from_host(transport, exchange, message)
@@ -211,15 +242,18 @@ class Envelope:
 
         One that it `sums` may be `summed`, and overwritten with the total.
         """
-        exchange = self._transport().exchange_on_device
+        exchange = self.transport().exchange_on_device
         return self.send(functools.partial(exchange, room, summed), tensor)
 
-    def _transport(self) -> Transport:
+    def cut_short(self) -> None:
+        self.group.give_up(f"{list_ranks(self.group.ranks)} are out of step since {self.header} was cut short")
+
+    def transport(self) -> Transport:
+        """The group's, for one message."""
         transport = self.group.transport
         assert transport is not None
         if self.group.settings.debug:  # first a collective of one size, for runtimes that abort on unequal ones
-            words = self.words.astype(np.float32)
-            self.group.check_headers(self._send_from_host(transport, transport.allgather, words))
+            self.group.check_headers(self._send_from_host(transport, transport.allgather, self.in_float32))
         return transport
 
     def _send_from_host(
@@ -230,9 +264,18 @@ class Envelope:
         try:
             return self.send(operation, vector)
         except UnequalSizes as error:
-            headers = [Header.decode_bytes(head) for head in error.heads]
-            fault = find_fault(headers, error.senders or self.group.ranks, self.group.advice)
-            raise self.group.out_of_step(fault or f"in {self.header}, {error}") from None
+            raise self.at_odds(error) from None
+
+    def at_odds(self, error: UnequalSizes) -> SyncError:
+        senders = error.senders or self.group.ranks
+        fault = find_fault([Header.decode_bytes(head) for head in error.heads], senders, self.group.advice)
+        on_device = [rank for rank, size in zip(senders, error.sizes) if size == self.in_float32.nbytes]
+        if fault is None and on_device:
+            fault = (
+                f"{self.header} has CUDA tensors only on {list_ranks(on_device)}. Use one kind of device on every rank "
+                "of a group, or set SYNCBN_TRANSPORT=runtime."
+            )
+        return self.group.out_of_step(fault or f"in {self.header}, {error}")
 
     def carries(self, tensor: Array) -> bool:
         """Whether this accelerator's tensors can be gathered without passing through the host."""
@@ -245,7 +288,7 @@ class Envelope:
         """
         if self.group.transport is None or self.header.direction not in MERGEABLE:
             return False
-        if (in_float64 or not is_large(self.group.ranks)) and not self._is_bulky:
+        if (in_float64 or not is_large(self.group.ranks)) and not self.is_bulky:
             return False
         return self._probe(self.group.transport.sums, tensor)
 
@@ -257,6 +300,12 @@ class Envelope:
             raise
 
     def send(self, operation: Callable[[Array, Wait], _Result], vector: Array) -> _Result:
+        """`run` for a message of the job's, whose wait may be timed."""
+        return self.run(operation, vector, self.group.timer)
+
+    def run(
+        self, operation: Callable[[Array, Wait], _Result], vector: Array, timer: WaitTimer | None = None
+    ) -> _Result:
         """Run one of the transport's operations under a clock, and put the layer's name on what it raises."""
         if self.group.broken is not None:
             raise SyncError(f"{self.header} cannot run: {self.group.broken}. Restart the job.")
@@ -266,15 +315,15 @@ class Envelope:
                 "Call it there in eval mode or inside unsynced()."
             )
         try:
-            if self.group.timer is None:
+            if timer is None:
                 return operation(vector, self.wait())
-            with self.group.timer(vector):
+            with timer(vector):
                 return operation(vector, self.wait())
         except UnequalSizes:
             raise
         except (SyncError, KeyboardInterrupt):
             # The abandoned collective may still complete, and would pair each later message with the wrong one.
-            self.group.give_up(f"{list_ranks(self.group.ranks)} are out of step since {self.header} was cut short")
+            self.cut_short()
             raise
         except Exception as error:
             add_context(error, f"in {self.header} on rank {self.group.rank}")

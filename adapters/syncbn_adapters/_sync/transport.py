@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sized
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,12 +21,12 @@ def is_large(senders: Sized) -> bool:
 
 
 class Transport(ABC):
-    """The kinds differ in how host vectors travel. A device's tensors take the runtime's `channel`, if there is one."""
+    """The kinds differ in how host vectors travel. A device's take the group's mailbox, or the runtime's `channel`."""
 
     name: str
     channel: Collective | None = None
     shortcut: Any = None  # with it the extension gathers by itself, and turns to Python only for a long wait or a fault
-    warn_of_a_detour: Callable[[], None] | None = None  # for a host vector to call
+    warn_of_a_detour: Callable[[], None] | None = None  # for a message that would have used shared memory
     largest_in_step = 0  # the size of the largest group, where all groups' messages meet and so must be of one length
     _has_carried = _has_summed = False
 
@@ -56,13 +56,17 @@ class Transport(ABC):
         self._has_summed = True
         return self.channel.allreduce(tensor, wait)
 
-    def name_on_device(self, runtime_name: str) -> str:
-        """How a device's tensors have travelled so far."""
-        return runtime_name + " (allreduce)" * self._has_summed if self._has_carried else self.name
+    def name_on_device(self, runtime_name: str) -> str | None:
+        return runtime_name + " (allreduce)" * self._has_summed if self._has_carried else None
 
-    @property
-    def has_left(self) -> bool:
-        return False
 
-    def close(self) -> None:  # noqa: B027
-        """Peers that wait for this rank get an error, where the transport can tell them."""
+class DeviceRoute(Protocol):
+    """What a group knows of its mailbox, through which the CUDA devices of one node exchange."""
+
+    name: str
+
+    def leave(self) -> None:
+        """Tell the peers' devices that this one sends no more than has been launched."""
+
+    def finish(self) -> None:
+        """Wait until it has sent that."""

@@ -6,9 +6,26 @@ so where a wrong stride or length would give them wrong numbers, these raise.
 
 import torch
 
-from tests.cuda_emulated.emulation.device import one_launch
+from tests.cuda_emulated.emulation import streams
+from tests.cuda_emulated.emulation.device import native
 
 _library = torch.library.Library("aten", "IMPL")
+
+
+def _launch(work, *results):
+    """What it does counts as one kernel of torch's."""
+
+    def as_a_kernel():
+        before = native().exchange_inside_stand_in(True)
+        try:
+            work()
+        finally:
+            native().exchange_inside_stand_in(before)
+
+    native().count_launch()
+    native().set_context(native().current_device())
+    streams.submit(as_a_kernel)
+    return results[0] if len(results) == 1 else results
 
 
 def _demand(condition, message):
@@ -55,56 +72,69 @@ def _takes_channels_last_kernel(x):
 
 
 def batch_norm_elemt(x, weight, bias, mean, invstd, eps):
-    y = torch.empty_like(x)
-    with one_launch():
+    def work():
         _check_activations(x)
-        weight, bias = _affine(x, weight, bias)
-        return y.copy_((x - _spread(x, mean)) * _spread(x, invstd) * weight + bias)
+        gain, shift = _affine(x, weight, bias)
+        y.copy_((x - _spread(x, mean)) * _spread(x, invstd) * gain + shift)
+
+    y = torch.empty_like(x)
+    return _launch(work, y)
 
 
 def batch_norm_backward_reduce(dy, x, mean, invstd, weight, input_g, weight_g, bias_g):
-    _demand(weight is not None or not (weight_g or bias_g), "the parameters' gradients take the weight's dtype")
-    sums = [_new_vector(x) if input_g else None for _ in range(2)]
-    gradients = [_new_vector(x, weight.dtype) if wanted else None for wanted in (weight_g, bias_g)]
-    with one_launch():
+    def work():
         _check_activations(x, dy)
         _affine(x, weight, None)
         sum_dy = dy.sum(_other_axes(x), dtype=_accumulating(x))
         sum_dy_centred = (dy * (x - _spread(x, mean))).sum(_other_axes(x))
         values = sum_dy, sum_dy_centred, sum_dy_centred * _spread(x, invstd).flatten(), sum_dy
-        return tuple(None if out is None else out.copy_(value) for out, value in zip(sums + gradients, values))
+        for out, value in zip(sums + gradients, values):
+            if out is not None:
+                out.copy_(value)
+
+    _demand(weight is not None or not (weight_g or bias_g), "the parameters' gradients take the weight's dtype")
+    sums = [_new_vector(x) if input_g else None for _ in range(2)]
+    gradients = [_new_vector(x, weight.dtype) if wanted else None for wanted in (weight_g, bias_g)]
+    return _launch(work, *sums, *gradients)
 
 
 def batch_norm_backward_elemt(dy, x, mean, invstd, weight, sum_dy, sum_dy_xmu, count):
-    keeps_layout = _takes_channels_last_kernel(dy) and _takes_channels_last_kernel(x)
-    dx = torch.empty_like(x) if keeps_layout else x.new_empty(x.shape)
-    with one_launch():
+    def work():
         _check_activations(x, dy)
         _demand(count.device == x.device and count.dtype == torch.int32, "the counts must be int32, on the device")
-        mean, invstd, sum_dy, sum_dy_xmu = (_spread(x, vector) for vector in (mean, invstd, sum_dy, sum_dy_xmu))
-        weight, total = _affine(x, weight, None)[0], count.sum()
-        return dx.copy_((dy - sum_dy / total - (x - mean) * (invstd * invstd * sum_dy_xmu / total)) * (weight * invstd))
+        centre, scale, first, second = (_spread(x, vector) for vector in (mean, invstd, sum_dy, sum_dy_xmu))
+        gain, total = _affine(x, weight, None)[0], count.sum()
+        dx.copy_((dy - first / total - (x - centre) * (scale * scale * second / total)) * (gain * scale))
+
+    keeps_layout = _takes_channels_last_kernel(dy) and _takes_channels_last_kernel(x)
+    dx = torch.empty_like(x) if keeps_layout else x.new_empty(x.shape)
+    return _launch(work, dx)
 
 
 def batch_norm_update_stats(x, running_mean, running_var, momentum):
     """The CPU's gives half statistics for half input."""
-    _demand(running_mean is None and running_var is None, "the emulation does not update running statistics here")
-    mean, variance = _new_vector(x), _new_vector(x)
-    with one_launch():
+
+    def work():
         _check_activations(x)
         exact_variance, exact_mean = torch.var_mean(x.double(), _other_axes(x), correction=0)
-        return mean.copy_(exact_mean), variance.copy_(exact_variance)
+        mean.copy_(exact_mean), variance.copy_(exact_variance)
+
+    _demand(running_mean is None and running_var is None, "the emulation does not update running statistics here")
+    mean, variance = _new_vector(x), _new_vector(x)
+    return _launch(work, mean, variance)
 
 
 def native_batch_norm_backward(dy, x, *arguments):
-    """The CPU's misreads some strides."""
-    dx = torch.empty_like(x)
-    with one_launch():
-        _check_activations(x, dy)
+    """The CPU's misreads some strides. Its results are not known beforehand, so it is not queued."""
+    _check_activations(x, dy)
+    dx, allowed = torch.empty_like(x), native().let_host_wait(True)
+    try:
         dense = [part.to("cpu", memory_format=torch.contiguous_format, copy=True) for part in (dy, x)]
         rest = [value.cpu() if isinstance(value, torch.Tensor) else value for value in arguments]
         first, *vectors = torch.ops.aten.native_batch_norm_backward(*dense, *rest)
         return None if first is None else dx.copy_(first), *(v if v is None else v.to(x.device) for v in vectors)
+    finally:
+        native().let_host_wait(allowed)
 
 
 def install():

@@ -4,6 +4,7 @@
 // result whichever thread was meant to be first.
 #include <setjmp.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <cstdlib>
@@ -30,6 +31,7 @@ static struct Fiber {
 static jmp_buf scheduler;
 static void (*kernel)(void**);
 static void** parameters;
+static unsigned jitter, polls;  // microseconds; how often this launch has read the clock
 
 static uint64_t pause(State state, uint64_t given) {
     running->state = state, running->given = given;
@@ -87,6 +89,8 @@ static bool finish_barrier(unsigned threads) {
     }
     for (Fiber* fiber = fibers; fiber < fibers + threads; fiber++)
         if (fiber->state == AT_BARRIER) fiber->state = READY, fiber->taken = votes;
+    static unsigned seed = getpid();
+    if (jitter && rand_r(&seed) % 32 == 0) usleep(rand_r(&seed) % jitter);
     return line;
 }
 
@@ -153,7 +157,8 @@ static bool launch(void (*entry)(void**), bool falling, const unsigned* sizes, v
 #define EXPORT_KERNEL(name, bound)                                                                      \
     extern "C" int parameters_of_##name(long long* sizes) { return block::describe(name, sizes); }      \
     extern "C" int most_threads_of_##name() { return bound; }                                           \
-    extern "C" int launch_##name(const unsigned* sizes, void** values) {                                \
+    extern "C" int launch_##name(const unsigned* sizes, void** values, unsigned jitter) {               \
         static bool falling;                                                                            \
+        block::jitter = jitter, block::polls = 0;                                                       \
         return block::launch([](void** given) { block::call(name, given); }, falling ^= true, sizes, values); \
     }

@@ -10,10 +10,14 @@ HERE = Path(__file__).resolve().parent  # a rank comes here through a link
 BUILT = HERE.parents[2] / "build" / "cuda_emulated"
 
 
-def shared_library(sources, headers, flags=(), libraries=()):
-    """The path of the library made of these texts, which may include these headers from this folder."""
+def shared_library(sources, headers, flags=(), libraries=(), search=()):
+    """The path of the library made of these texts, which may include these headers from this folder.
+
+    The flags of `search` name folders, and do not count: environments with the same torch share one library.
+    """
     compiler = [os.environ.get("CXX", "c++"), "-fPIC", f"-I{HERE}", *flags]
     inputs = [*sources, *((HERE / name).read_text() for name in headers), *compiler, *libraries]
+    compiler += search
     library = BUILT / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.so"
     BUILT.mkdir(parents=True, exist_ok=True)
     with open(library.with_suffix(".lock"), "w") as lock:

@@ -1,5 +1,5 @@
-// Gives a CPU build of torch its "cuda" device type: devices, streams, events and memory, where all work is done by
-// the time a call returns. Tensors, the dispatcher, autograd's device threads and Gloo are then torch's own.
+// Gives a CPU build of torch its "cuda" device type: devices, streams, events and memory. Tensors, the dispatcher,
+// autograd's device threads and Gloo are then torch's own.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -50,16 +50,26 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         return stream(next.device(), std::exchange(this_thread.streams[next.device_index()], next.id()));
     }
 
-    bool queryStream(const Stream&) const override { return true; }
+    bool queryStream(const Stream& on) const override { return ask(QUERY_STREAM, on.device_index(), on.id()); }
+    bool queryEvent(void* event) const override { return ask(QUERY_EVENT, 0, 0, event); }
+    void block(void* event, const Stream& on) const override { demand(BLOCK, on.device_index(), on.id(), event); }
+    void synchronizeEvent(void* event) const override { wait_for_device(), demand(AWAIT_EVENT, 0, 0, event); }
+
     void synchronizeStream(const Stream& waited) const override {
         if (waited.id() != BACKEND_STREAM) wait_for_device();
+        demand(AWAIT_STREAM, waited.device_index(), waited.id());
     }
 
-    void synchronizeDevice(const DeviceIndex) const override { wait_for_device(); }
-    void record(void** event, const Stream&, DeviceIndex, c10::EventFlag) const override { *event = counters; }
-    void block(void*, const Stream&) const override {}
-    bool queryEvent(void*) const override { return true; }
-    void synchronizeEvent(void*) const override { wait_for_device(); }
+    void synchronizeDevice(const DeviceIndex) const override {
+        wait_for_device();
+        demand(AWAIT_DEVICE, this_thread.device, this_thread.streams[this_thread.device]);
+    }
+
+    void record(void** event, const Stream& on, DeviceIndex, c10::EventFlag) const override {
+        static std::atomic<int64_t> last{0};
+        if (!*event) *event = (void*)++last;
+        demand(RECORD, on.device_index(), on.id(), *event);
+    }
 };
 
 struct Hooks final : at::CUDAHooksInterface {
@@ -101,7 +111,9 @@ int64_t current_context() { return this_thread.context; }
 void set_context(int64_t device) { this_thread.context = device; }
 int64_t exchange_inside_stand_in(int64_t inside) { return std::exchange(this_thread.inside_stand_in, inside); }
 int64_t read_counter(int64_t counter) { return counters[counter]; }
-void let_host_wait(int64_t may) { host_may_wait = may; }
+int64_t let_host_wait(int64_t may) { return host_may_wait.exchange(may); }
+void serve_streams_by(decltype(streams_server.load()) server) { streams_server = server; }
+void free_what_was_held() { Memory::free_what_was_held(); }
 void count_launch() { count(TORCH_LAUNCHES); }
 int64_t is_reachable(const void* place) { return Memory::on_device().holds(place) || Memory::pinned().holds(place); }
 int64_t fences_were_intact() {

@@ -1,6 +1,5 @@
 """The compiled half of the emulated device."""
 
-import contextlib
 import ctypes
 import functools
 from pathlib import Path
@@ -16,7 +15,8 @@ _SOURCES = ["device.cc", "operators.cc", "ddp_timer.cc"]
 _ARGUMENT_COUNTS = {
     **dict.fromkeys(["device_count", "current_device", "current_context", "count_launch", "fences_were_intact"], 0),
     **dict.fromkeys(["exchange_device", "current_stream", "set_context", "exchange_inside_stand_in"], 1),
-    **dict.fromkeys(["read_counter", "is_reachable", "let_host_wait"], 1),
+    **dict.fromkeys(["read_counter", "is_reachable", "let_host_wait", "serve_streams_by"], 1),
+    "free_what_was_held": 0,
 }
 
 
@@ -26,8 +26,9 @@ def build():
     return shared_library(
         [f"// torch {torch.__version__}\n{(HERE / name).read_text()}" for name in _SOURCES],
         ["memory.h", "state.h"],
-        ["-std=c++20", abi, f"-I{home / 'include'}"],
-        [f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"],
+        ["-std=c++20", abi],
+        ["-lc10", "-ltorch_cpu"],
+        [f"-I{home / 'include'}", f"-L{home / 'lib'}"],
     )
 
 
@@ -40,15 +41,3 @@ def native():
         function.argtypes, function.restype = [ctypes.c_int64] * count, ctypes.c_int64
     library.install()
     return library
-
-
-@contextlib.contextmanager
-def one_launch():
-    """What a stand-in does in this block counts as one kernel of torch's."""
-    native().count_launch()
-    native().set_context(native().current_device())
-    before = native().exchange_inside_stand_in(True)
-    try:
-        yield
-    finally:
-        native().exchange_inside_stand_in(before)

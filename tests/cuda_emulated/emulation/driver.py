@@ -12,18 +12,21 @@ import re
 import struct
 import sys
 import traceback
-from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
+from tests.cuda_emulated.emulation import registered, streams
 from tests.cuda_emulated.emulation.device import NO_CONTEXT, native
 from tests.cuda_emulated.emulation.kernels import compile_kernels
 
 # The values of CUresult.
 INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, NO_BINARY_FOR_GPU, INVALID_PTX = 1, 200, 201, 209, 218
 INVALID_HANDLE, NOT_FOUND, ILLEGAL_ADDRESS, LAUNCH_TIMEOUT, UNKNOWN = 400, 500, 700, 702, 999
+ALREADY_REGISTERED, NOT_REGISTERED = 712, 713
+_MAPPED = 2  # a flag of cuMemHostRegister
 
 _FIRST_CONTEXT = 0x1000_0000_0000  # handles are wider than an int, to catch a call without argtypes
 _FIRST_HANDLE = 0x2000_0000_0000
@@ -53,12 +56,22 @@ launches = collections.Counter()  # by the kernel's name
 images = []  # "sm_90" for each binary that was loaded, "compute_90" for PTX
 _sources, _handles = [], {}
 _kernels_of = functools.cache(compile_kernels)
-_faults = {"source": lambda source: source, "launch": lambda launch: launch}
+_faults = dict.fromkeys(["source", "mailbox", "launch"], lambda unchanged: unchanged)
 
 
 def planted(**faults):
-    """A block in which `source` rewrites the kernels' text, or `launch` each `Launch`."""
+    """A block in which `source` rewrites the step's kernels, `mailbox` the mailbox's, or `launch` each `Launch`."""
     return mock.patch.dict(_faults, faults)
+
+
+def _as_planted(source):
+    return _kernels_of(_faults["mailbox" if "struct Exchange" in source else "source"](source))
+
+
+def compile_planted():
+    """Now, and not within a launch that a peer waits for."""
+    for source in _sources:
+        _as_planted(source)
 
 
 def _exported(*argument_types):
@@ -148,11 +161,32 @@ def cuModuleGetFunction(function, handle, name):
     function[0] = _new_handle((module, name))
 
 
+@_exported(c_void_p, c_size_t, c_uint)
+def cuMemHostRegister_v2(address, length, flags):
+    _device_of_context()
+    _demand(address not in registered.aliases, ALREADY_REGISTERED, "it is registered already")
+    _demand(flags & _MAPPED and registered.register(address, length), INVALID_VALUE, "a device cannot see this memory")
+
+
+@_exported(POINTER(c_void_p), c_void_p, c_uint)
+def cuMemHostGetDevicePointer_v2(on_device, address, flags):
+    _device_of_context()
+    _demand(address in registered.aliases and not flags, INVALID_VALUE, "it is not registered")
+    on_device[0] = registered.aliases[address][0]
+
+
+@_exported(c_void_p)
+def cuMemHostUnregister(address):
+    _device_of_context()
+    _demand(address in registered.aliases, NOT_REGISTERED, "it is not registered")
+    registered.unregister(address)
+
+
 def _is_out_of_reach(word):
-    """Whether it is the address of memory that is neither the device's nor pinned, or has been freed."""
-    if word < _LOWEST_ADDRESS or native().is_reachable(word):
+    """Whether it is the address of memory that is neither the device's, pinned nor registered, or has been freed."""
+    if word < _LOWEST_ADDRESS or word >> 47 or native().is_reachable(word) or registered.holds(word):
         return False
-    return _libc.mincore(c_void_p(word - word % mmap.PAGESIZE), ctypes.c_size_t(1), ctypes.create_string_buffer(1)) == 0
+    return _libc.mincore(c_void_p(word - word % mmap.PAGESIZE), c_size_t(1), ctypes.create_string_buffer(1)) == 0
 
 
 @_exported(c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p)
@@ -163,19 +197,22 @@ def cuLaunchKernel(handle, *arguments):
     # The real driver takes any stream, and the kernel then races with torch's.
     _demand((stream or 0) == native().current_stream(device), INVALID_HANDLE, "not torch's current stream")
     _demand(addresses and not extra and not shared_bytes, INVALID_VALUE, "the emulation takes plain parameters only")
-    kernel = _kernels_of(_faults["source"](module.source))[name]
+    kernel = _as_planted(module.source)[name]
     parameters = [ctypes.string_at(addresses[index], size) for index, size in enumerate(kernel.parameter_sizes)]
     _, grid, block, parameters = _faults["launch"](Launch(name, tuple(sizes[:3]), tuple(sizes[3:]), parameters))
     fits = block[0] * block[1] * block[2] <= kernel.most_threads and grid[0] < 2**31 and max(grid[1:]) < 2**16
     _demand(all(grid + block) and fits, INVALID_VALUE, f"{name} cannot run as {grid} blocks of {block}")
-    for parameter in parameters:
-        for index, (word,) in enumerate(struct.iter_unpack("q", parameter[: len(parameter) // 8 * 8])):
-            _demand(
-                not _is_out_of_reach(word), ILLEGAL_ADDRESS, f"word {index} of {name} points to host or freed memory"
-            )
+
+    def run():
+        for parameter in parameters:
+            for index, (word,) in enumerate(struct.iter_unpack("q", parameter[: len(parameter) // 8 * 8])):
+                reason = f"word {index} of {name} points to host or freed memory"
+                _demand(not _is_out_of_reach(word), ILLEGAL_ADDRESS, reason)
+        _demand(kernel.run(grid, block, parameters), LAUNCH_TIMEOUT, f"the threads of {name} wait for each other")
+        _demand(native().fences_were_intact(), ILLEGAL_ADDRESS, f"{name} wrote outside a tensor")
+
     launches[name] += 1
-    _demand(kernel.run(grid, block, parameters), LAUNCH_TIMEOUT, f"the threads of {name} wait for each other")
-    _demand(native().fences_were_intact(), ILLEGAL_ADDRESS, f"{name} wrote outside a tensor")
+    streams.submit(run)
 
 
 class _Driver:

@@ -1,5 +1,7 @@
 // CUDA's own words, for the host's compiler. Add to them when a kernel needs another.
 #include <math.h>
+#include <sched.h>
+#include <time.h>
 
 #include "block.h"
 
@@ -13,6 +15,19 @@
 #define __syncthreads() ((void)block::barrier(__LINE__, false))
 #define __syncthreads_and(vote) ((int)block::is_unanimous(block::barrier(__LINE__, vote)))
 #define __syncthreads_or(vote) ((int)((uint32_t)block::barrier(__LINE__, vote) != 0))
+
+inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void __threadfence_system() { __threadfence(); }
+inline unsigned atomicExch(unsigned* word, unsigned value) { return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); }
+
+// Only a kernel that waits for another process reads the clock, so it gives up the core here.
+inline long long globaltimer() {
+    if (++block::polls < 200) sched_yield();
+    else usleep(100);
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
 
 template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
     return block::shuffle(mask, value, block::lane() + delta, width);

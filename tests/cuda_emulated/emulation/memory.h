@@ -7,6 +7,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "state.h"
 
@@ -22,7 +23,16 @@ class Memory final : public c10::Allocator {
 
     explicit Memory(bool pinned) : pinned_(pinned) {}
 
+    static inline std::mutex held_lock_;
+    static inline std::vector<void*> held_;  // freed while work that uses them may still be queued
+
     static void release(void* address) {
+        if (!streams_server.load()) return free_now(address);
+        std::lock_guard<std::mutex> held(held_lock_);
+        held_.push_back(address);
+    }
+
+    static void free_now(void* address) {
         char* block = static_cast<char*>(address);
         for (Memory* memory : {&on_device(), &pinned()}) {
             std::lock_guard<std::mutex> held(memory->lock_);
@@ -45,6 +55,11 @@ public:
     static Memory& pinned() {
         static Memory* memory = new Memory(true);
         return *memory;
+    }
+
+    static void free_what_was_held() {
+        std::lock_guard<std::mutex> held(held_lock_);
+        for (void* address : std::exchange(held_, {})) free_now(address);
     }
 
     c10::DataPtr allocate(size_t bytes) override {

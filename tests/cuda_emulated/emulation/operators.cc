@@ -158,6 +158,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (!launches_nothing(schema)) {
         this_thread.context = this_thread.device;  // as any call of the CUDA runtime that needs one
         count(TORCH_LAUNCHES);
+        for (int device = 0; device < DEVICES; device++)  // a copy may involve both
+            if (device == this_thread.device || view.has_two_devices) demand(OPERATOR, device, this_thread.streams[device]);
     }
     {
         at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -202,15 +204,6 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
     library.impl("empty_strided", empty_strided);
     library.impl("_efficientzerotensor", zeros_without_memory);
     library.impl("copy_", on_host());  // its kernel for all devices looks for one of CUDA's
-}
-
-// Gloo's allreduce for CUDA is not in a CPU build. Its other collectives are.
-TORCH_LIBRARY_IMPL(c10d, CUDA, library) {
-    struct Silence : c10::WarningHandler {
-        void process(const c10::Warning&) override {}
-    } silence;
-    c10::WarningUtils::WarningHandlerGuard of_the_override(&silence);
-    library.impl("allreduce_", on_host());
 }
 
 }  // namespace

@@ -36,4 +36,17 @@ inline void wait_for_device() {
     TORCH_CHECK(host_may_wait || !is_callers_work(), "called a synchronizing CUDA operation");
 }
 
+// While launches queue up, streams.py serves these. Otherwise all work is done by the time its call returns.
+enum Request { OPERATOR, RECORD, BLOCK, QUERY_EVENT, AWAIT_EVENT, QUERY_STREAM, AWAIT_STREAM, AWAIT_DEVICE };
+inline std::atomic<int64_t (*)(int64_t request, int64_t device, int64_t stream, int64_t event)> streams_server;
+
+inline bool ask(Request request, int device, int64_t stream, void* event = nullptr) {
+    const auto server = streams_server.load();
+    return !server || this_thread.inside_stand_in || server(request, device, stream, (int64_t)event);
+}
+
+inline void demand(Request request, int device, int64_t stream, void* event = nullptr) {
+    TORCH_CHECK(ask(request, device, stream, event), "CUDA error: not permitted in a capture, or a kernel has failed");
+}
+
 }  // namespace emulation

@@ -2,14 +2,18 @@
 
 import importlib.metadata
 import time
+import warnings
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
+from tests.cuda_emulated.emulation import streams
 from tests.cuda_emulated.emulation.device import native
 
+NCCL = "standinccl"  # Gloo as a backend that, like NCCL, takes CUDA tensors and no others
 _CAPABILITIES = [(9, 0), (13, 0)]  # the second device is newer than any NVRTC of CUDA 12
+_collectives = torch.library.Library("c10d", "IMPL")
 
 
 def _index(device=None):
@@ -35,14 +39,13 @@ class _Stream(torch.Stream):
 
 
 class _Event(torch.Event):
-    """Work is done when its call returns, so the host's clock is the device's."""
-
     def __new__(cls, **options):
         return super().__new__(cls, "cuda", **options)
 
     def record(self, stream=None):
+        with torch.cuda.stream(stream):
+            streams.submit(lambda: setattr(self, "_time", time.perf_counter()))
         super().record(stream or _current_stream())
-        self._time = time.perf_counter()
 
     def elapsed_time(self, end):
         return 1000 * (end._time - self._time)
@@ -61,12 +64,31 @@ def _new_storage(cls, *size, **options):
     return torch._C.StorageBase.__new__(cls, *size, **options)
 
 
+def _stand_in_for_nccl(store, rank, size, timeout):
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
 def _new_group(*arguments, backend=None, **options):
-    """In NCCL's place, a backend that like it takes CUDA tensors and no others."""
-    return dist.distributed_c10d.new_group(*arguments, backend="cuda:gloo" if backend == "nccl" else backend, **options)
+    return dist.distributed_c10d.new_group(*arguments, backend=NCCL if backend == "nccl" else backend, **options)
+
+
+def _allreduce(tensors, group, operation, *_):
+    """Gloo's for CUDA is not in a CPU build. Its other collectives are."""
+    options, backend = dist.AllreduceOptions(), dist.ProcessGroup.unbox(group)._get_backend(torch.device("cuda"))
+    options.reduceOp = dist.ReduceOp.RedOpType(operation.op())
+    allowed = native().let_host_wait(True)
+    on_host = [tensor.cpu() for tensor in tensors]
+    (work := backend.allreduce(on_host, options)).wait()
+    for tensor, total in zip(tensors, on_host):
+        tensor.copy_(total)
+    native().let_host_wait(allowed)
+    return tensors, work.boxed()
 
 
 def install():
+    with warnings.catch_warnings(action="ignore"):  # of the override
+        _collectives.impl("allreduce_", _allreduce, "CUDA")
+    dist.Backend.register_backend(NCCL, _stand_in_for_nccl, devices=["cuda"])
     dist.new_group = _new_group
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.version.cuda = ".".join(importlib.metadata.version("nvidia-cuda-nvrtc-cu12").split(".")[:2])
@@ -74,7 +96,7 @@ def install():
         _cuda_getDevice=lambda: native().current_device(),  # Dynamo hashes these, which a ctypes function refuses
         _cuda_setDevice=_exchange_device,
         _cuda_getCurrentRawStream=lambda index: native().current_stream(index),
-        _cuda_isCurrentStreamCapturing=lambda: False,
+        _cuda_isCurrentStreamCapturing=streams.is_capturing,
         _cuda_synchronize=torch.accelerator.synchronize,
     )
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = torch._C._cuda_isCurrentStreamCapturing
@@ -87,6 +109,9 @@ def install():
         _exchange_device=_exchange_device,
         _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo wants two functions
         set_sync_debug_mode=lambda mode: native().let_host_wait(mode != "error"),
+        _sleep=streams.sleep,
+        CUDAGraph=streams.Graph,
+        graph=streams.capture,
         Stream=_Stream,
         Event=_Event,
         current_stream=_current_stream,

@@ -16,6 +16,7 @@ system() {
 
 build() {
   create_venv_with_torch
+  pip_install 'nvidia-cuda-nvrtc-cu12~=12.9.0' # for emulated CUDA
   pip_install wheel cloudpickle pybind11
 
   export BYTEPS_WITH_PYTORCH=1 BYTEPS_WITHOUT_TENSORFLOW=1 BYTEPS_WITHOUT_MXNET=1

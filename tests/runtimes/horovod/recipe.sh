@@ -8,6 +8,7 @@ system() {
 
 build() {
   create_venv_with_torch
+  pip_install 'nvidia-cuda-nvrtc-cu12~=12.9.0' # for emulated CUDA
   pip_install wheel cloudpickle psutil pyyaml packaging cffi
 
   # Horovod's CMake fixes C++14 and -O3. torch's headers need C++20, and -O1 builds faster. The last flag wins.

@@ -125,7 +125,7 @@ static PyObject *last_post(PyObject *Py_UNUSED(module), PyObject *capsule)
     if (!member)
         return NULL;
     const Exchange *exchange = &member->exchange;
-    unsigned long long bytes = exchange->mailboxes ? exchange_total_bytes(exchange, exchange->index) : 0;
+    unsigned long long bytes = exchange->seats ? exchange_total_bytes(exchange, exchange->index) : 0;
     return Py_BuildValue("IK", (unsigned int)exchange->round, bytes);
 }
 

@@ -35,14 +35,14 @@ typedef struct {
     _Alignas(APART) unsigned char chunk[SLOT_BYTES];
 } Slot;
 
-struct Mailbox {
+struct Seat {
     _Atomic uint32_t has_attached; /* Tells a member that is gone from one that is yet to come. */
     Slot slots[2];
 };
 
 /* ---- Membership ---- */
 
-size_t exchange_segment_bytes(size_t size) { return size * sizeof(Mailbox); }
+size_t exchange_segment_bytes(size_t size) { return size * sizeof(Seat); }
 
 static struct flock lock_of(size_t member)
 {
@@ -60,31 +60,31 @@ int exchange_attach(Exchange *exchange, int descriptor, size_t index, size_t siz
     struct flock lock = lock_of(index);
     if (fcntl(descriptor, F_SETLK, &lock) < 0)
         return errno == EAGAIN || errno == EACCES ? EBUSY : errno;
-    Mailbox *mailboxes = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-    if (mailboxes == MAP_FAILED)
+    Seat *seats = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    if (seats == MAP_FAILED)
         return errno;
-    if (atomic_exchange(&mailboxes[index].has_attached, 1)) {
-        munmap(mailboxes, bytes);
+    if (atomic_exchange(&seats[index].has_attached, 1)) {
+        munmap(seats, bytes);
         return EBUSY;
     }
-    *exchange = (Exchange){mailboxes, descriptor, index, size, last_round, 0};
+    *exchange = (Exchange){seats, descriptor, index, size, last_round, 0};
     return 0;
 }
 
 void exchange_detach(Exchange *exchange)
 {
-    if (!exchange->mailboxes)
+    if (!exchange->seats)
         return;
-    munmap(exchange->mailboxes, exchange_segment_bytes(exchange->size));
+    munmap(exchange->seats, exchange_segment_bytes(exchange->size));
     close(exchange->descriptor);
-    exchange->mailboxes = NULL;
+    exchange->seats = NULL;
 }
 
 bool exchange_is_lost(const Exchange *exchange, size_t member)
 {
     struct flock lock = lock_of(member);
     /* The slot is read last: a member may post and then leave at any moment. */
-    return atomic_load(&exchange->mailboxes[member].has_attached) && fcntl(exchange->descriptor, F_GETLK, &lock) == 0 &&
+    return atomic_load(&exchange->seats[member].has_attached) && fcntl(exchange->descriptor, F_GETLK, &lock) == 0 &&
            lock.l_type == F_UNLCK && !exchange_has_posted(exchange, member);
 }
 
@@ -147,7 +147,7 @@ static void wake_sleepers(Slot *slot)
 
 static Slot *slot_of(const Exchange *exchange, size_t member)
 {
-    return &exchange->mailboxes[member].slots[exchange->round % 2];
+    return &exchange->seats[member].slots[exchange->round % 2];
 }
 
 void exchange_post(Exchange *exchange, const void *chunk, size_t bytes, uint64_t total_bytes)

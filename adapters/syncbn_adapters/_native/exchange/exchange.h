@@ -16,10 +16,10 @@
 
 enum { SLOT_BYTES = 65536, MOST_MEMBERS = 4096 };
 
-typedef struct Mailbox Mailbox;
+typedef struct Seat Seat;
 
 typedef struct {
-    Mailbox *mailboxes; /* NULL once detached */
+    Seat *seats; /* NULL once detached */
     int descriptor;
     size_t index, size;
     uint32_t round;

@@ -58,7 +58,7 @@ def raise_late_fault(world: World) -> None:
     """For a call that builds on what any group of the job has done."""
     for group in groups_of(world):
         if group.fault is not None:
-            raise SyncError(group.fault)
+            raise group.late_fault()
 
 
 def _set_up(
@@ -94,8 +94,8 @@ def _set_up(
     if group is None or group.is_closed:
         mine, side = next(group for group in groups if rank in group), world.side_channel
         reports = None if side is None else FaultReports(side, f"{name}/{mine[0]}", mine, rank)
-        transport = choose_transport(handshake, groups, dict(zip(ranks, nodes)), reports)
-        group = Group(mine, rank, settings, transport, nodes, reports, world.lost_error, advice)
+        transport, hosts = choose_transport(handshake, groups, dict(zip(ranks, nodes)), reports)
+        group = Group(mine, rank, settings, transport, nodes, reports, world.lost_error, advice, hosts)
         world.directory.by_members[key] = group
     if surprise := find_surprise(scope, groups, settings):
         handshake.warn(surprise)

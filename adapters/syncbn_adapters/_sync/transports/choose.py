@@ -13,6 +13,7 @@ from syncbn_core.scope import Ranks
 
 from ..fault_reports import FaultReports
 from ..handshake import Handshake, shorten, warn_once
+from ..hosts import NodeHosts
 from ..transport import Transport, is_large
 from . import segment
 from .node_link import NodeLink
@@ -30,23 +31,29 @@ class _Attached(NamedTuple):
 
 def choose_transport(
     handshake: Handshake, groups: list[Ranks], node_of: Mapping[int, str], reports: FaultReports | None
-) -> Transport | None:
-    """That of this rank's group; None if it has nobody to talk to."""
-    mine = next(group for group in groups if handshake.world.rank in group)
+) -> tuple[Transport | None, NodeHosts | None]:
+    """That of this rank's group, if it has somebody to talk to; and those of them who share this rank's memory."""
+    rank = handshake.world.rank
+    mine = next(group for group in groups if rank in group)
     attached = _share_memory(handshake, _wanted_segments(handshake, groups, node_of))
+    hosts = attached.own and NodeHosts(attached.own, next(n for n in attached.nodes if rank in n), mine, reports)
+    # Under NCCL alone few vectors are the host's, and a second communicator for two levels would take GPU memory.
+    if handshake.channel.detours_over_device:
+        whole_groups = [node for node in attached.nodes if node in groups]
+        attached = attached._replace(own=attached.own if mine in whole_groups else None, nodes=whole_groups)
     channel = _find_channel(handshake, groups, mine, attached.nodes)
     transport = _build_levels(handshake, groups, mine, attached, channel, reports) or attached.own
     if transport is None:
         if channel is None:
-            return None
+            return None, None
         transport = OverRuntime(handshake.runtime_name, channel)
     transport.channel = channel
     if isinstance(channel, SelectedRows):
         transport.name += " (global gather)"
         transport.largest_in_step = max(map(len, groups))
-    if attached.caveat:  # tensors that stay on their device never miss shared memory
+    if attached.caveat:  # only at a message that would have used shared memory
         transport.warn_of_a_detour = functools.partial(warn_once, handshake.world, attached.caveat)
-    return transport
+    return transport, hosts
 
 
 def _wanted_segments(handshake: Handshake, groups: list[Ranks], node_of: Mapping[int, str]) -> list[Ranks]:
@@ -58,9 +65,7 @@ def _wanted_segments(handshake: Handshake, groups: list[Ranks], node_of: Mapping
         on_node: dict[str, list[int]] = {}
         for member in group:
             on_node.setdefault(node_of[member], []).append(member)
-        # Under NCCL alone few vectors are the host's, and a second communicator would take GPU memory.
-        if len(on_node) == 1 or not handshake.channel.detours_over_device:
-            wanted += [tuple(members) for members in on_node.values() if len(members) > 1]
+        wanted += [tuple(members) for members in on_node.values() if len(members) > 1]
     return wanted
 
 

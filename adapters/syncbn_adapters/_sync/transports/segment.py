@@ -1,4 +1,4 @@
-"""The file behind a group's shared memory."""
+"""The file behind a group's shared memory, or behind its mailbox."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import stat
+from collections.abc import Callable
 
 from ..._native import MISSING, extension
 
@@ -16,9 +17,17 @@ DIRECTORY = "/dev/shm"
 _NAME = re.compile(r"syncbn-[0-9a-f]{32}")
 
 
-def create_segment(size: int) -> str:
+def _bytes_for_hosts(size: int) -> int:
+    if MISSING:
+        raise OSError(f"shared memory needs the extension: {MISSING}")
+    if not hasattr(os, "posix_fallocate"):
+        raise OSError("shared memory needs posix_fallocate, which this platform lacks")
+    return extension.segment_bytes(size)
+
+
+def create_segment(size: int, bytes_for: Callable[[int], int] = _bytes_for_hosts) -> str:
     """Make a segment for `size` members and return its name. Raises OSError if that is not possible here."""
-    length = _length(size)
+    length = bytes_for(size)
     name = f"syncbn-{secrets.token_hex(16)}"
     path = _path(name)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -42,9 +51,9 @@ def unlink_segment(name: str) -> None:
         os.unlink(_path(name))
 
 
-def open_segment(name: str, size: int) -> int:
+def open_segment(name: str, size: int, bytes_for: Callable[[int], int] = _bytes_for_hosts) -> int:
     """Return a descriptor of the segment, having checked that it is this user's alone and made for `size` members."""
-    length = _length(size)
+    length = bytes_for(size)
     path = _path(name)
     descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
     try:
@@ -63,11 +72,3 @@ def _path(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise OSError(errno.EINVAL, f"{name!r} is not the name of a syncbn segment")
     return os.path.join(DIRECTORY, name)
-
-
-def _length(size: int) -> int:
-    if MISSING:
-        raise OSError(f"shared memory needs the extension: {MISSING}")
-    if not hasattr(os, "posix_fallocate"):
-        raise OSError("shared memory needs posix_fallocate, which this platform lacks")
-    return extension.segment_bytes(size)

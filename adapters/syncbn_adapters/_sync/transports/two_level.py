@@ -33,6 +33,7 @@ from syncbn_core.message import (
 from syncbn_core.scope import Ranks
 
 from ..fault_reports import FaultReports
+from ..hosts import NodeWait
 from ..transport import Transport
 from .node_link import NodeLink
 from .shared_memory import SharedMemory
@@ -119,14 +120,6 @@ class TwoLevel(Transport):
         with self._together(wait):
             return self._allgather(vector, wait)[self._own_rows]
 
-    @property
-    def has_left(self) -> bool:
-        return self._memory is not None and self._memory.has_left
-
-    def close(self) -> None:
-        if self._memory is not None:
-            self._memory.close()
-
     @contextlib.contextmanager
     def _together(self, wait: Wait) -> Iterator[None]:
         """A rank that fails leaves others waiting for it on either level, so it tells them."""
@@ -137,7 +130,8 @@ class TwoLevel(Transport):
         except BaseException as error:
             if self._reports is not None:
                 self._reports.tell_failure(error, wait)
-            self.close()
+            if self._memory is not None:
+                self._memory.close()
             raise
 
     def _exchange(self, header: Header, in_float64: bool, message: Array, wait: Wait) -> tuple[Verdict, Array]:
@@ -228,23 +222,5 @@ class TwoLevel(Transport):
             self._memory.hand_out(gathered.reshape(-1), self._wait_in_node(wait, names_the_late=False))
         return gathered.view(vector.dtype)
 
-    def _wait_in_node(self, wait: Wait, names_the_late: bool = True) -> _NodeWait:
-        return _NodeWait(wait, self._node_in_group, self._reports, names_the_late)
-
-
-class _NodeWait(NamedTuple):
-    """The group's clock, for shared memory, which counts a node's members from 0."""
-
-    wait: Wait
-    members: Sequence[int]
-    reports: FaultReports | None
-    names_the_late: bool  # not while the first rank is away at the upper level, where it waits for others
-
-    def check(self, missing: Sequence[int]) -> None:
-        self.wait.check([self.members[index] for index in missing] if self.names_the_late else ())
-
-    def lost(self, members: Sequence[int]) -> SyncError:
-        failure = None if self.reports is None else self.reports.first_failure()
-        if failure is not None:
-            return self.wait.ended_by(failure)
-        return self.wait.lost([self.members[index] for index in members])
+    def _wait_in_node(self, wait: Wait, names_the_late: bool = True) -> NodeWait:
+        return NodeWait(wait, self._node_in_group, self._reports, names_the_late)

@@ -85,7 +85,7 @@ def _describe_ours(name: str, layer: SyncBatchNorm) -> LayerDescription:
     transport = None if group is None else "none"
     if group is not None and group.transport is not None:
         on_host = all(plan.device.type == "cpu" for plan in plans)
-        transport = group.transport.name if on_host else group.transport.name_on_device(state.runtime.name)
+        transport = (None if on_host else group.name_on_device(state.runtime.name)) or group.transport.name
     reason, fusion = _why_alone(layer, ranks), state.fusion or Fusion(recompute=False)
     activation = state.activation or fusion.activation
     return LayerDescription(

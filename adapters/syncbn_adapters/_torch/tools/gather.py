@@ -26,6 +26,7 @@ from ..common.advice import ADVICE
 from ..common.checks import check_transforms, refuse_batched_gradient
 from ..common.layout import holds_its_values
 from ..layer.module import SyncBatchNorm
+from ..step.reducers.device_exchange import gather_on_device
 
 
 def allgather(adapter: type[SyncBatchNorm], tensor: Tensor, *, scope: Scope, name: str | None = None) -> Tensor:
@@ -103,11 +104,13 @@ def _gather(envelope: Envelope, tensor: Tensor) -> Tensor:
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
     if tensor.is_cpu:
         return _gather_bytes(envelope, tensor)
-    if not envelope.carries(tensor):
-        return _gather_bytes(envelope, tensor.detach().cpu()).to(tensor.device)
     flat, ranks = tensor.detach().reshape(-1).contiguous(), len(envelope.group.ranks)
-    # Not every backend has every dtype, but only where memory is real can a tensor be seen as bytes.
-    rows: Tensor = envelope.exchange_on_device(flat.view(torch.uint8) if flat.is_cuda else flat)
+    if flat.is_cuda:  # not every backend has every dtype, but only where memory is real can it be seen as bytes
+        _address_of(flat)
+        flat = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    rows = gather_on_device(envelope, flat)
+    if rows is None:
+        return _gather_bytes(envelope, tensor.detach().cpu()).to(tensor.device)
     return (rows.reshape(-1).view(tensor.dtype) if flat.is_cuda else rows).reshape(ranks, *tensor.shape)
 
 
@@ -129,10 +132,14 @@ def _gather_bytes(envelope: Envelope, tensor: Tensor) -> Tensor:
 
 def _memory_of(tensor: Tensor) -> Any:
     """The bytes of a contiguous tensor, while it lives. `numpy()` lacks some dtypes, and pins the storage for good."""
-    address, nbytes = tensor.data_ptr(), tensor.nbytes
-    if nbytes and not address:
+    return (ctypes.c_char * tensor.nbytes).from_address(_address_of(tensor)) if tensor.nbytes else bytearray()
+
+
+def _address_of(tensor: Tensor) -> int:
+    address = tensor.data_ptr()
+    if tensor.nbytes and not address:
         raise ValueError("allgather got a tensor whose storage has been freed")
-    return (ctypes.c_char * nbytes).from_address(address) if nbytes else bytearray()
+    return address
 
 
 def whole_job(runtime: Runtime, caller: str, given: UsersGroup | None = None, device: Any = None) -> Group:

@@ -6,7 +6,7 @@ That needs no CUDA call, so a background thread can keep watch while the main on
 
 from __future__ import annotations
 
-import atexit
+import functools
 import threading
 import weakref
 from collections import deque
@@ -18,23 +18,17 @@ from torch import Tensor
 
 from syncbn_core import SyncError
 from syncbn_core.arrays import Array
-from syncbn_core.collective import Wait, log
+from syncbn_core.collective import Wait
 from syncbn_core.message import HEADER_WORDS
 from syncbn_core.summed import checksum_of
 
+from ...._sync.agreement import send_agreed
 from ...._sync.group import Envelope, Group
+from .watch import keep_watch
 
 _NOT_YET = -123456.789  # no header word, and too odd to be anyone else's data
 _SLOTS_AT_ONCE = 32
-_LOOK_EVERY = 0.25  # seconds
-
-_exiting = threading.Event()
-
-
-def _dismiss(watcher: threading.Thread) -> None:
-    """A daemon thread that frees a tensor while Python shuts down aborts the process."""
-    _exiting.set()
-    watcher.join()
+_FIRST_ASK, _ASK_EVERY = 4, 20  # in looks of the watcher; a thousand waiting ranks must not swamp the store
 
 
 class _Slot(NamedTuple):
@@ -51,9 +45,7 @@ class LateCheck:
         check = cls._all.get(group)
         if check is None:
             check = cls._all[group] = cls(group)
-            watcher = threading.Thread(target=check._keep_watch, name="syncbn-late-check", daemon=True)
-            watcher.start()
-            atexit.register(_dismiss, watcher)
+            keep_watch(check._watch)
         return check
 
     def __init__(self, group: Group) -> None:
@@ -61,8 +53,10 @@ class LateCheck:
         self._lock = threading.Lock()
         self._free: dict[bool, list[_Slot]] = {False: [], True: []}  # by `summed`
         self._pending: deque[tuple[_Slot, Envelope, Wait]] = deque()
-        # Kept for good: the device may write to a slot long after a failed call gave up on it.
+        # Kept for good: the device may write to a slot long after a fault has ended its group.
         self._blocks: list[Tensor] = []
+        self._awaited: Wait | None = None  # the oldest at the watcher's last look,
+        self._looks = 0  # and at so many before
 
     def exchange(self, envelope: Envelope, message: Tensor, room: Tensor | None, summed: bool) -> tuple[Tensor, Tensor]:
         """The rows, and the pinned memory to which the caller must have the device copy their headers."""
@@ -70,13 +64,20 @@ class LateCheck:
         with self._lock:
             self._look(group)
             slot = self._take_slot(1 if summed else len(group.ranks), summed)
-            self._pending.append((slot, envelope, envelope.wait()))
         try:
-            return envelope.exchange_on_device(message, room, summed), slot.pinned
+            return send_agreed(envelope, functools.partial(self._launch, envelope, slot, room), message), slot.pinned
         except BaseException:
             with self._lock:
-                self._pending.clear()
+                self._pending = deque(call for call in self._pending if call[0] is not slot)
+                self._free[summed].append(slot)
             raise
+
+    def _launch(self, envelope: Envelope, slot: _Slot, room: Tensor | None, message: Tensor, wait: Wait) -> Tensor:
+        assert envelope.group.transport is not None
+        with self._lock:
+            self._pending.append((slot, envelope, envelope.wait()))
+        rows: Tensor = envelope.group.transport.exchange_on_device(room, slot.summed, message, wait)
+        return rows
 
     def _take_slot(self, rows: int, summed: bool) -> _Slot:
         free = self._free[summed]
@@ -109,17 +110,18 @@ class LateCheck:
                 self._free[slot.summed].append(slot)
         except SyncError as error:
             self._pending.clear()
-            if group.fault is None:
-                group.fault = f"{error} (Found after the call, as the host does not wait for the device.)"
-                log.error("syncbn: %s", group.fault)  # there may be no later call to raise it
+            group.note_late_fault(error)
 
-    def _keep_watch(self) -> None:
-        last_look = False
-        while not last_look:
-            last_look = _exiting.wait(_LOOK_EVERY)
-            group = self._group()
-            if group is None:
-                return
-            with self._lock:
-                self._look(group)
-            del group
+    def _watch(self) -> bool:
+        group = self._group()
+        if group is None:
+            return False
+        with self._lock:
+            self._look(group)
+            oldest = self._pending[0][2] if self._pending else None
+        self._awaited, self._looks = oldest, self._looks + 1 if oldest is self._awaited else 0
+        # A node whose hosts disagree stays out of the collective, and says why through the store.
+        is_time_to_ask = self._looks % _ASK_EVERY == _FIRST_ASK
+        if oldest and is_time_to_ask and group.reports and (failure := group.reports.first_failure()):
+            group.note_late_fault(oldest.ended_by(failure))
+        return True

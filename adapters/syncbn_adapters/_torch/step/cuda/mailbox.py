@@ -1,0 +1,153 @@
+"""A group's mailbox on this rank's device: its registration, its launches and their order, and its end."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import time
+import weakref
+from ctypes import byref, c_size_t, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from syncbn_core.collective import Wait
+
+from ...._sync.agreement import send_agreed
+from ...._sync.group import Envelope, Group
+from ...._sync.transports.mailbox_memory import MailboxMemory
+from ...common.compat import cuda_getters
+from .compiler import check
+from .nvrtc import Launch, driver, load
+from .source import MAILBOX_ARGUMENTS, MAILBOX_THREADS, mailbox_source
+from .watch import keep_watch
+
+_PORTABLE_AND_MAPPED = 3  # flags of cuMemHostRegister
+_LONGEST_PATIENCE = 1e9  # seconds, whose nanoseconds fit in 63 bits
+_PATIENCE_AT_THE_END = 30  # seconds; the stream may be stuck behind somebody else's collective
+
+_registered: list[Mailbox] = []
+
+
+@functools.cache
+def mailbox_launcher(device: int) -> Launch:
+    return load(device, mailbox_source(), MAILBOX_ARGUMENTS, MAILBOX_THREADS)
+
+
+class Mailbox:
+    """Make it with `device` current. Raises RuntimeError if the driver refuses the memory."""
+
+    name = "mailbox"
+
+    def __init__(self, group: Group, memory: MailboxMemory, device: torch.device) -> None:
+        self._group, self._memory, self._device, self._pid = weakref.ref(group), memory, device, os.getpid()
+        self._launch, self._timeout = mailbox_launcher(device.index), group.settings.timeout
+        self._current_device, self._current_stream = cuda_getters()
+        self._latest_streams: dict[bool, Any] = {}  # by whether it was being captured
+        self._is_in_use = self._is_leaving = False
+        self._progress = torch.zeros(2, dtype=torch.int64, device=device)  # which makes the context current too
+        on_host, on_device = c_void_p(memory.address), c_void_p()
+        check(
+            driver().cuMemHostRegister_v2(on_host, c_size_t(memory.nbytes), _PORTABLE_AND_MAPPED), "cuMemHostRegister"
+        )
+        _registered.append(self)
+        check(driver().cuMemHostGetDevicePointer_v2(byref(on_device), on_host, 0), "cuMemHostGetDevicePointer")
+        self._fields = on_device.value, self._progress.data_ptr(), memory.index, memory.size
+
+    def put_to_use(self) -> None:
+        self._is_in_use = True
+        keep_watch(self.look)
+
+    def gather(self, envelope: Envelope, message: Tensor, room: Tensor | None = None) -> Tensor:
+        """Every rank's contiguous 1-D `message`, one a row or as the flat `room`. After a fault all bits are set."""
+        if message.device != self._device:  # the order of a rank's exchanges is kept on one device
+            return self.gather(envelope, message.to(self._device)).to(message.device)
+        if self._current_device() != self._device.index:
+            with torch.cuda.device(self._device):
+                return self.gather(envelope, message, room)
+        rows = message.new_empty((self._memory.size, len(message))) if room is None else room
+        is_captured = torch.cuda.is_current_stream_capturing()
+        if self._memory.has_failed[0]:
+            self.look()
+            raise envelope.group.late_fault()
+        self._take_turn(is_captured)
+        launch = functools.partial(self.launch, envelope.in_float32.tobytes(), rows)
+        # Ranks may capture at different times, and no host takes part in a replay.
+        return envelope.send(launch, message) if is_captured else send_agreed(envelope, launch, message)
+
+    def launch(self, header: bytes, rows: Tensor, message: Tensor, wait: Wait) -> Tensor:
+        patience = int(1e9 * min(wait.timeout, _LONGEST_PATIENCE))
+        self._launch("gather", 1, *self._fields, patience, message.data_ptr(), rows.data_ptr(), message.nbytes, header)
+        return rows
+
+    def _take_turn(self, is_captured: bool) -> None:
+        """On another stream, an exchange waits for the one before. A capture cannot wait for work outside it."""
+        latest = self._latest_streams.get(is_captured)
+        if latest is None or latest.cuda_stream != self._current_stream(self._device.index):
+            current = self._latest_streams[is_captured] = torch.cuda.current_stream()
+            if latest is not None and _is_capturing(latest) == is_captured:
+                current.wait_stream(latest)
+
+    def look(self) -> bool:
+        """Whether there is any use in looking again."""
+        group = self._group()
+        if group is None or not self._is_in_use:
+            return False
+        if (fault := self._memory.look(group)) is not None:
+            group.note_late_fault(fault)
+        return fault is None
+
+    def leave(self) -> None:
+        if self._is_leaving or os.getpid() != self._pid:
+            return
+        self._is_leaving = True
+        try:
+            with torch.cuda.device(self._device):
+                if not torch.cuda.is_current_stream_capturing():
+                    self._take_turn(False)
+                    return self._launch("leave", 1, *self._fields, 0, 0, 0, 0, b"")
+        except RuntimeError:
+            pass  # the program's own calls will report what has broken the device
+        self._memory.leave_at_once()
+
+    def finish(self) -> None:
+        """A runtime's shutdown knows nothing of our kernels, and a rank that exits takes those in its queue along."""
+        if os.getpid() != self._pid or not self._is_in_use:
+            return
+        self.leave()
+        deadline = time.monotonic() + min(self._timeout, _PATIENCE_AT_THE_END)
+        while self.look() and not self._memory.has_left and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self._timeout = 0  # once is enough
+
+    def _release_if_done(self) -> None:
+        group = self._group()
+        is_in_graphs = True in self._latest_streams  # which hold its address for as long as they live
+        if is_in_graphs or (self._is_in_use and group is not None and not group.is_closed):
+            return
+        with torch.cuda.device(self._device):
+            torch.cuda.synchronize()
+            check(driver().cuMemHostUnregister(c_void_p(self._memory.address)), "cuMemHostUnregister")
+        self._is_in_use = False
+        _registered.remove(self)
+        if group is not None and group.mailbox is self:
+            group.mailbox = None
+
+
+def _is_capturing(stream: Any) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def release_old_mailboxes() -> None:
+    """It waits for the device, which a set-up does anyway, and a shutdown after a fault may not."""
+    for mailbox in list(_registered):
+        mailbox._release_if_done()
+
+
+@atexit.register
+def _finish_all() -> None:
+    for mailbox in _registered:
+        mailbox.finish()
