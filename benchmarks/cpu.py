@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
+from syncbn_adapters._bench.timing import race
+from syncbn_adapters._bench.work import Training
+
 from . import runtimes
 from .figures import CONTENDERS, RECOMPUTED, TRACED, Row, Rows, compiled_table, full_table, ratio
-from .launch import ALLOCATORS, hardware, on_ranks, under_allocator
+from .launch import ALLOCATORS, hardware, on_ranks, over_gloo, under_allocator
 from .memory import held_megabytes
 from .rows import WORKS
-from .timing import race
-from .work import Training
 
 
 def _race(name: str, options: argparse.Namespace) -> Iterator[Row]:
@@ -24,7 +25,7 @@ def _race(name: str, options: argparse.Namespace) -> Iterator[Row]:
     if options.contenders:
         kept = {next(iter(contenders)), *options.contenders}
         contenders = {contender: run for contender, run in contenders.items() if contender in kept}
-    row = race(WORKS[name].title, contenders, options.rounds * WORKS[name].more_rounds, seconds=options.seconds)
+    row = race(WORKS[name].title, contenders, options.rounds * WORKS[name].more_rounds, over_gloo, options.seconds)
     if name == "compiled":
         row["held_mb"] = {contender: held_megabytes(cast(Training, run).loss) for contender, run in contenders.items()}
     yield row

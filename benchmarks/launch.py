@@ -6,7 +6,6 @@ import json
 import multiprocessing
 import os
 import platform
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
@@ -17,7 +16,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from .timing import Row
+from syncbn_adapters._bench.timing import processor_name
+
+from .figures import Row
 
 # By default glibc gives large blocks back to the system, and whoever allocates next pays a page fault every 4 KB.
 ALLOCATORS = {
@@ -35,9 +36,13 @@ def cores() -> list[int]:
 
 
 def hardware() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cpu = model.group(1) if model else platform.machine()
-    return f"{cpu}, {len(cores())} cores, Python {platform.python_version()}, torch {torch.__version__}"
+    return f"{processor_name()}, {len(cores())} cores, Python {platform.python_version()}, torch {torch.__version__}"
+
+
+def over_gloo(tensor: torch.Tensor) -> torch.Tensor:
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return torch.stack(parts)
 
 
 def pin(rank: int, threads: int = 1) -> None:

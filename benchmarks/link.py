@@ -20,12 +20,12 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from syncbn_adapters._bench.timing import Gather, Row, race
+from syncbn_adapters._bench.work import Activations, Run, resnet50_shapes, stack
 from syncbn_adapters._sync import transport as _transport
 
-from .launch import on_ranks, variables
+from .launch import on_ranks, over_gloo, variables
 from .runtimes import as_rank, launch, layer_over
-from .timing import Gather, Row, over_gloo, race
-from .work import Activations, Run, resnet50_shapes, stack
 
 ONE_LEVEL, TWO_LEVELS, NODE_SCOPE = "one level", "two levels", "node scope"
 WIDTHS = (256, 1024, 4096)

@@ -11,13 +11,15 @@ from pathlib import Path
 
 from torch import nn
 
+from syncbn_adapters._bench.memory import peak_megabytes
+from syncbn_adapters._bench.timing import race
+from syncbn_adapters._bench.work import Training
 from syncbn_adapters.torch_distributed import convert, describe, fuse
 
 from .figures import FUSED, PLAIN, RECOMPUTED, Row, network_table
-from .launch import hardware, on_ranks, under_allocator, variables
-from .memory import held_megabytes, peak_megabytes
-from .timing import race
-from .work import Training, mobilenet_v2
+from .launch import hardware, on_ranks, over_gloo, under_allocator, variables
+from .memory import held_megabytes
+from .work import mobilenet_v2
 
 
 def _yolo() -> nn.Module:
@@ -58,7 +60,7 @@ def _race(name: str, options: argparse.Namespace) -> Iterator[Row]:
     models = {PLAIN: build(), FUSED: fuse(convert(build())), RECOMPUTED: fuse(convert(build()), recompute=True)}
     steps = {contender: Training(model.train(), channels_last=True) for contender, model in models.items()}
     peaks = {contender: peak_megabytes(step.forward_and_backward) for contender, step in steps.items()}
-    row = race(title, steps, options.rounds, seconds=options.seconds)
+    row = race(title, steps, options.rounds, over_gloo, options.seconds)
     layers = describe(models[FUSED]).layers
     row["joined"] = sum(layer.activation is not None for layer in layers), len(layers)
     yield {**row, "peak_mb": peaks, "held_mb": {name: held_megabytes(step.loss) for name, step in steps.items()}}

@@ -11,22 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from syncbn_adapters._bench.work import Activations, MakeNorm, Run, Shape, Training, resnet50_shapes, stack
 from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather, convert, fuse, moments
 
 from .figures import FAIRSCALE, FLOOR, OVER_GLOO, PLAIN, RECOMPUTED, SYNCBN, TRACED
 from .launch import variables
-from .work import (
-    Activations,
-    MakeNorm,
-    Run,
-    Shape,
-    Training,
-    memory_floor,
-    mobilenet_v2,
-    resnet50_shapes,
-    stack,
-    training_step,
-)
+from .work import memory_floor, mobilenet_v2, training_step
 
 Contenders = dict[str, Run]
 

@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from syncbn_adapters._bench.timing import Gather, Row, race
+from syncbn_adapters._bench.work import Activations, resnet50_shapes, stack
+
 from .figures import PLAIN, SYNCBN
 from .launch import pin, variables
-from .timing import Gather, Row, race
-from .work import Activations, resnet50_shapes, stack
 
 NAMES = {"horovod": "Horovod", "byteps": "BytePS"}
 _HOSTS = ("localhost", "127.0.0.1")  # Horovod takes them for two nodes, and starts both without ssh

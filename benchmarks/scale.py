@@ -10,16 +10,16 @@ from collections.abc import Iterator
 
 import torch
 
+from syncbn_adapters._bench.timing import Row, race
+from syncbn_adapters._bench.work import Activations, resnet50_shapes, stack
 from syncbn_adapters._sync.transport import is_large
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core.message import message_length
 
 from . import link
 from .figures import markdown, milliseconds, ratio
-from .launch import hardware, on_ranks
+from .launch import hardware, on_ranks, over_gloo
 from .runtimes import NAMES
-from .timing import Row, race
-from .work import Activations, resnet50_shapes, stack
 
 _RANKS_PER_NODE = 8
 
@@ -28,7 +28,7 @@ def _one_size(images: int) -> Iterator[Row]:
     stack(Activations([(2, 256, 2, 2)]), SyncBatchNorm)()  # set-up and imports, which are no part of the peak
     data = Activations([(images, 256, 56, 56)])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    row = race(f"({images},256,56,56)", {"syncbn": stack(data, SyncBatchNorm)}, 15)
+    row = race(f"({images},256,56,56)", {"syncbn": stack(data, SyncBatchNorm)}, 15, over_gloo)
     peak = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     yield {**row, "input_bytes": data.inputs[0].nbytes, "peak_bytes": peak}
 

@@ -8,7 +8,17 @@ from __future__ import annotations
 
 from . import message
 from .backward import GradientSums, gradient_factors, reduce_gradient_sums
-from .moments import Moments, blend_running_stats, cumulative_momentum, inverse_std, is_usable, merge_moments
+from .moments import (
+    CentredSums,
+    Moments,
+    blend_running_stats,
+    cumulative_momentum,
+    inverse_std,
+    is_usable,
+    merge_by_shares,
+    merge_moments,
+    share_of,
+)
 from .summed import as_addends, from_total
 from .trace import Trace
 
@@ -17,7 +27,7 @@ _ROWS = """
 typedef struct { const double *words; long long ranks, width; } Rows;
 CORE const double *row(Rows rows, long long r) { return rows.words + r * (VECTORS + 2 * rows.width); }
 """
-_FIRST, _SECOND = "row(rows, r)[VECTORS + c]", "row(rows, r)[VECTORS + rows.width + c]"
+_COUNT, _FIRST, _SECOND = "row(rows, r)[COUNT]", "row(rows, r)[VECTORS + c]", "row(rows, r)[VECTORS + rows.width + c]"
 _MOMENTS = "double count, double mean, double m2"
 
 
@@ -28,9 +38,9 @@ def c_source() -> str:
     return "\n".join([*layout, _ROWS, _merge(), _inverse_std(), _is_usable(), _momentum(), _blend(), _factors()])
 
 
-def c_source_for_allreduce() -> str:
+def c_source_for_cuda() -> str:
     """It follows `c_source`."""
-    return "\n".join([_as_addends(), _from_total()])
+    return "\n".join([_moments_of_sums(), *_merge_in_stages(), _as_addends(), _from_total()])
 
 
 def _moments(trace: Trace) -> Moments:
@@ -39,8 +49,25 @@ def _moments(trace: Trace) -> Moments:
 
 def _merge() -> str:
     trace = Trace()
-    merged = merge_moments(Moments(*map(trace.per_rank, ("row(rows, r)[COUNT]", _FIRST, _SECOND))))
+    merged = merge_moments(Moments(*map(trace.per_rank, (_COUNT, _FIRST, _SECOND))))
     return trace.procedure("merge_moments", "Rows rows, long long c", **merged._asdict())
+
+
+def _moments_of_sums() -> str:
+    trace = Trace()
+    _, mean, m2 = CentredSums(*map(trace.value, CentredSums._fields)).moments
+    parameters = ", ".join(f"double {name}" for name in CentredSums._fields)
+    return trace.procedure("moments_of_sums", parameters, mean=mean, m2=m2)
+
+
+def _merge_in_stages() -> list[str]:
+    total, share, merge = Trace(), Trace(), Trace()
+    mean, m2 = merge_by_shares(Moments(*map(merge.per_rank, (_COUNT, _FIRST, _SECOND))), merge.per_rank("shares[r]"))
+    return [
+        total.function("total_count", "Rows rows", total.per_rank(_COUNT).sum(0)),
+        share.function("share_of", "double count, double total", share_of(share.value("count"), share.value("total"))),
+        merge.procedure("merge_by_shares", "Rows rows, const double *shares, long long c", mean=mean, m2=m2),
+    ]
 
 
 def _inverse_std() -> str:

@@ -27,6 +27,25 @@ class Moments(NamedTuple):
         return self.m2 / at_least_one(self.count) + 0 * self.m2
 
 
+class CentredSums(NamedTuple):
+    """A count and, per channel, the sums of x - centre and of its square, for any centre that is near the mean."""
+
+    count: Array
+    centre: Array
+    offsets: Array
+    squares: Array
+
+    @property
+    def moments(self) -> Moments:
+        offset = self.offsets / at_least_one(self.count)
+        m2 = self.squares - offset * self.offsets
+        return Moments(self.count, self.centre + offset, m2 * (1 * (m2 > 0)))
+
+    def remainder(self, mean: Array) -> Array:
+        """What the mean of `moments` has lost to rounding."""
+        return self.centre - mean + self.offsets / at_least_one(self.count)
+
+
 def local_moments(x: Array, *, axis: int = 1, mask: Array | None = None) -> Moments:
     """The moments of one rank's batch, in float32 or better.
 
@@ -59,14 +78,22 @@ def merge_moments(parts: Moments | Sequence[Moments]) -> Moments:
         raise ValueError(
             f"expected means of shape (ranks, channels), got {tuple(parts.mean.shape)}; pass a list of Moments"
         )
-    counts, means = parts.count[:, None] if parts.count.ndim == 1 else parts.count, parts.mean
-    count = parts.count.sum(0)
-    shares = counts / at_least_one(count)
+    counts, count = parts.count[:, None] if parts.count.ndim == 1 else parts.count, parts.count.sum(0)
+    return Moments(count, *merge_by_shares(parts._replace(count=counts), share_of(counts, count)))
+
+
+def share_of(count: Array, total: Array) -> Array:
+    return count / at_least_one(total)
+
+
+def merge_by_shares(parts: Moments, shares: Array) -> tuple[Array, Array]:
+    """The mean and M2. Apart, since the shares are the same for all channels, and a GPU is slow to divide."""
+    counts, means = parts.count, parts.mean
     rough_mean = (shares * means).sum(0)
     # Without this correction equal means would not merge to themselves, and 1/sqrt(eps) would magnify the slip.
     mean = rough_mean + (shares * (means - rough_mean)).sum(0)
     offsets = means - mean
-    return Moments(count, mean, (parts.m2 + counts * offsets * offsets).sum(0))
+    return mean, (parts.m2 + counts * offsets * offsets).sum(0)
 
 
 def local_remainder(x: Array, moments: Moments, *, axis: int = 1, mask: Array | None = None) -> Array:
@@ -77,7 +104,7 @@ def local_remainder(x: Array, moments: Moments, *, axis: int = 1, mask: Array | 
 
 def merge_remainders(parts: Moments, remainders: Array, merged: Moments) -> Array:
     """That of the joined batch. `parts` and `remainders` have a leading rank axis."""
-    shares = parts.count[:, None] / at_least_one(merged.count)
+    shares = share_of(parts.count[:, None], merged.count)
     return (shares * (parts.mean - merged.mean + remainders)).sum(0)
 
 

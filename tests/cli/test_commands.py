@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from syncbn_adapters import _cli
-from syncbn_adapters._cli import check, start
+from syncbn_adapters._cli import bench, check, start
+from tests.rig.bench import check_report
 from tests.rig.cluster import ROOT, clean_environment
 from tests.rig.command import SYNCBN
 from tests.rig.torchrun import torchrun
@@ -41,6 +42,15 @@ def test_check_fails_where_nodes_of_one_rank_synchronise_nothing():
     variables = {"BYTEPS_SYNC_BN_GLOBAL": "0", "SYNCBN_SCOP": "global"}
     (code, output, errors), _ = torchrun("-m", "syncbn_adapters", "check", nodes=[variables] * 2, ranks=1)
     assert code != 0 and "FAILED: nothing is synchronised" in output and "Did you mean SYNCBN_SCOPE?" in errors
+
+
+def test_bench():
+    [(code, output, errors)] = torchrun("-m", "tests.rig.bench", "--json", nodes=[{"PYTHONPATH": str(ROOT)}])
+    assert code == 0, errors
+    check_report(report := json.loads(output), "shared memory")
+    assert "torch.nn.SyncBatchNorm fails here" in report["left_out"]
+    lines = bench._in_words(report).splitlines()
+    assert "transport  shared memory" in lines and lines[-1].split()[:2] == ["syncbn,", "recompute"]
 
 
 def test_check_alone_says_so_and_notices_a_wrong_result(monkeypatch, capsys):

@@ -22,6 +22,7 @@ from tests.rig.oracle import (
 pytestmark = [pytest.mark.layout("2"), pytest.mark.sweep("kernels"), pytest.mark.layer_only]
 
 
+@pytest.mark.full_only("cuda_emulated")  # which would compile a hundred kinds of kernel: see tests/gpu/test_kernels.py
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_each_with_masks_and_residuals(job, dtype):
     extras = [(False, False, None), (False, False, channels_last), (True, True, None), (False, True, channels_last)]
@@ -38,12 +39,20 @@ def test_without_parameters_and_with_an_empty_rank(job):
         check_step(job, job.layer(activation="silu", **options), batches, activation=nn.SiLU())
 
 
-def test_second_derivatives(job):
+@pytest.mark.parametrize(
+    "activations",
+    [
+        ACTIVATIONS[::3],
+        pytest.param(ACTIVATIONS[1::3] + ACTIVATIONS[2::3], marks=pytest.mark.full_only("cuda_emulated")),
+    ],
+    ids=["three", "the rest"],
+)
+def test_second_derivatives(job, activations):
     def penalise(outputs, upstream, leaves):
         loss = sum((y.square() * dy).sum() for y, dy in zip(outputs, upstream))
         sum(slope.square().sum() for slope in torch.autograd.grad(loss, leaves, create_graph=True)).backward()
 
-    for activation, extras in itertools.product(ACTIVATIONS, [False, True]):
+    for activation, extras in itertools.product(activations, [False, True]):
         layer = widened(job.layer(dtype=torch.float64, activation=activation))
         batches = unequal_batches(job, dtype=torch.float64, masked=extras, residual=extras)
         x, dy, mask, residual = (None if part is None else part.to(job.device, copy=True) for part in batches[job.rank])

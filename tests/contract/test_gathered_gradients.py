@@ -28,15 +28,16 @@ def test_one_exchange_each_way_and_a_long_one_does_not_grow_with_the_square_of_t
 
     def counted(envelope, operation, vector):
         result = send(envelope, operation, vector)
-        received.append((result[0] if isinstance(result, tuple) else result).nbytes)
+        received.append(getattr(result[0] if isinstance(result, tuple) else result, "nbytes", 0))
         return result
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Envelope, "send", counted)
-        check_gathered_gradient(job, (length,), torch.float32)
-    assert len(received) == 2
+        with job.traffic() as sent:
+            check_gathered_gradient(job, (length,), torch.float32)
+    assert len(sent) == 2
     if length > 4 and "plugin" not in job.api.SyncBatchNorm._runtime.name:  # which has no allreduce
-        assert received[1] < 1.01 * 8 * job.size * length
+        assert 0 < received[-1] < 1.01 * 8 * job.size * length
 
 
 @pytest.mark.layer_only

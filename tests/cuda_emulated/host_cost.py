@@ -14,13 +14,19 @@ import tempfile
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from tests.cuda_emulated.emulation import device
 from tests.cuda_emulated.emulation.work import device_work
 from tests.rig.cluster import Cluster
 from tests.rig.oracle import check_step, make_batch, randomise
 
-SHAPE, STEPS = (2, 64, 8, 8), 10
+SHAPE, REPEATS = (2, 64, 8, 8), 10
+STEPS = {  # the layer's activation, whether it gets a mask and a residual, and what is fused with it
+    "usual": (None, False, None),
+    "with an activation, a mask and a residual": (nn.SiLU(), True, None),
+    "a fused norm and SiLU": (None, False, nn.SiLU()),
+}
 OURS = tuple(f"{os.sep}{package}{os.sep}" for package in ("syncbn_adapters", "syncbn_core"))
 STAND_INS = os.path.join("cuda_emulated", "emulation")
 
@@ -30,7 +36,6 @@ class Calls:
 
     def __init__(self):
         self.python, self.builtin = collections.Counter(), collections.Counter()
-        self.backends_allocations = 0  # inside Gloo's allgather
         self._stand_in = None
 
     def __call__(self, frame, event, argument):
@@ -43,38 +48,46 @@ class Calls:
             self.python[frame.f_code.co_filename, frame.f_code.co_name] += 1
         elif event == "c_call" and argument is not sys.setprofile:
             self.builtin[argument.__name__] += 1
-        if event in ("c_call", "c_return") and argument.__name__ == "all_gather_single":
-            so_far = device.native().read_counter(device.ALLOCATIONS)
-            self.backends_allocations += so_far if event == "c_return" else -so_far
 
 
-def measure(job):
-    """The counts of one step, and its calls by function."""
-    layer, batches = randomise(job.layer(SHAPE[1])), [make_batch(rank, SHAPE) for rank in job.everyone]
+def measure(job, step):
+    """The counts of one step, and its calls by function. Of several, that in which the peer was least late."""
+    activation, has_extras, fused = STEPS[step]
+    call = layer = randomise(job.layer(SHAPE[1], activation=activation))
+    batches = [make_batch(rank, SHAPE, masked=has_extras, residual=has_extras) for rank in job.everyone]
+    if fused is not None:
+        call = job.api.fuse(nn.Sequential(layer, fused))
     for _ in range(3):
-        check_step(job, layer, batches)
-    x, dy = (part.to(job.device) for part in batches[job.rank][:2])
-    leaves, calls = [x.requires_grad_(), *layer.parameters()], Calls()
-    with torch.autograd.set_multithreading_enabled(False), device_work() as work:  # a profile sees one thread
-        sys.setprofile(calls)
-        for _ in range(STEPS):
-            torch.autograd.grad(layer(x), leaves, dy)
-        sys.setprofile(None)
-    ours = {(file, name): count for (file, name), count in calls.python.items() if any(part in file for part in OURS)}
+        check_step(job, layer, batches, activation=activation or fused, call=call)
+    x, dy, mask, residual = (part if part is None else part.to(job.device) for part in batches[job.rank])
+    extras = {"mask": mask, "residual": residual.requires_grad_()} if has_extras else {}
+    leaves = [x.requires_grad_(), *layer.parameters(), *[residual] * has_extras]
+
+    def once():
+        calls = Calls()
+        with torch.autograd.set_multithreading_enabled(False), device_work() as work:  # a profile sees one thread
+            sys.setprofile(calls)
+            torch.autograd.grad(call(x, **extras), leaves, dy)
+            sys.setprofile(None)
+        return calls, work
+
+    calls, work = min((once() for _ in range(REPEATS)), key=lambda counted: counted[0].python.total())
     totals = {
-        "calls of our Python functions": sum(ours.values()),
-        "calls of any Python function": sum(calls.python.values()),
-        "calls of built-in functions and methods": sum(calls.builtin.values()),
-        "device allocations": work.allocations - calls.backends_allocations,
+        "calls of our Python functions": sum(
+            n for (file, _), n in calls.python.items() if any(p in file for p in OURS)
+        ),
+        "calls of any Python function": calls.python.total(),
+        "calls of built-in functions and methods": calls.builtin.total(),
+        "device allocations": work.allocations,
         "launches": work.launches,
-        "launches of our kernels": sum(work.ours.values()),
+        "launches of our kernels": work.ours.total(),
     }
     functions = {f"{os.sep.join(Path(file).parts[-2:])}: {name}": n for (file, name), n in calls.python.most_common()}
-    return [{name: count / STEPS for name, count in table.items()} for table in (totals, functions)]
+    return totals, functions
 
 
 def report(job, path):
-    tables = measure(job)
+    tables = {step: measure(job, step) for step in STEPS}
     if job.rank == 0:
         Path(path).write_text(json.dumps(tables))
 
@@ -92,9 +105,11 @@ def main():
             cluster.stop()
         if failure:
             sys.exit(failure)
-        totals, functions = json.load(file)
-    for name, count in {**totals, **(functions if options.by_function else {})}.items():
-        print(f"{count:7g}  {name}")
+        tables = json.load(file)
+    for step, (totals, functions) in tables.items():
+        print(step)
+        for name, count in {**totals, **(functions if options.by_function else {})}.items():
+            print(f"{count:7g}  {name}")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,25 @@
-"""The benchmark counts the step, and nothing of the emulation."""
+"""What a small step costs the host. Counts, unlike times, are the same here as on a GPU."""
 
-from tests.cuda_emulated.host_cost import measure
+import pytest
+
+from tests.cuda_emulated.host_cost import STEPS, measure
 
 
 def test_the_counts_cover_both_passes_and_leave_out_the_stand_ins(job):
-    totals, functions = measure(job)
+    totals, functions = measure(job, "usual")
     assert 0 < totals["calls of our Python functions"] < totals["calls of any Python function"]
-    assert 0 < totals["launches of our kernels"] <= totals["launches"] and totals["device allocations"] >= 2
     assert {"forward", "backward"} <= {name.split(": ")[1] for name in functions}
     assert not any(name.startswith("emulation") for name in functions)
 
 
-def test_a_step_allocates_its_results_and_one_buffer_each_way(job):
-    totals, _ = measure(job)
-    assert totals["device allocations"] == len(["y", "dx", "dweight", "dbias"]) + 2
+def test_the_usual_step(job):
+    totals, _ = measure(job, "usual")
+    assert totals["calls of our Python functions"] <= 36
+    assert totals["launches"] == totals["launches of our kernels"] == 6
+    assert totals["device allocations"] == len(["y", "statistics", "dx", "dweight", "dbias"])
+
+
+@pytest.mark.parametrize(("step", "launches"), zip(list(STEPS)[1:], [6, 7]))
+def test_other_steps(job, step, launches):
+    totals, _ = measure(job, step)
+    assert totals["launches"] == totals["launches of our kernels"] == launches

@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.cuda_emulated.emulation import driver
@@ -23,16 +24,37 @@ def work_of_a_step(job, dtype=torch.float32, **options):
     return work
 
 
-@pytest.mark.parametrize("options", [{}, {"momentum": None}, {"affine": False}], ids=str)
-def test_the_launches_of_a_step_are_few(job, options):
+@pytest.mark.parametrize("options", [{"momentum": None}, {"affine": False}, {"dtype": torch.bfloat16}], ids=str)
+def test_any_options_take_six_launches(job, options):
     work = work_of_a_step(job, **options)
-    assert sum(work.ours.values()) >= 3 and work.launches <= 12, work
+    assert work.ours.total() == work.launches == 6, work
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_half_model_takes_few_more(job, dtype):
-    half, full = work_of_a_step(job, dtype), work_of_a_step(job)
-    assert half.launches <= full.launches + 8, half  # at most, each of its four vectors is cast in and out
+def test_a_wide_layer_merges_in_blocks_that_do_not_wait(job):
+    layer, batches = randomise(job.layer(2052)), unequal_batches(job, (2052, 4))
+    check_step(job, layer, batches)
+    with device_work() as work:
+        check_step(job, layer, batches)
+    assert work.ours["gather"] == 2 and work.ours.total() == 8
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
+def test_making_an_output_again_and_a_checksum_take_one_launch_each(job, dtype, activation):
+    parts = job.layer(), activation(), nn.Conv2d(3, 3, 1, device="cuda"), job.layer()
+    model, x = (
+        job.api.fuse(nn.Sequential(*parts).to(dtype), recompute=True),
+        unequal_batches(job, dtype=dtype)[0].x.cuda(),
+    )
+    outputs = []
+    parts[2].register_forward_hook(lambda _, inputs, output: outputs.append((inputs[0].detach().clone(), output)))
+    model(x.requires_grad_()).sum().backward()
+    with device_work() as work:
+        kept = model(x)
+    assert work.ours["checksum"] == 2  # as the output is offered, and as it is let go
+    with device_work() as work:
+        made = outputs[-1][1].grad_fn._saved_input
+    assert work.launches == work.ours["apply_forward"] == 1 and torch.equal(made, outputs[-1][0]) and kept.requires_grad
 
 
 def test_a_weight_whose_memory_holds_the_opposite_sign(job):

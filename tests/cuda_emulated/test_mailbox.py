@@ -47,7 +47,7 @@ def test_those_exchanges_catch_a_planted_fault(job, fault):
     job.forget_groups()
     layer = warm_layer(job)
     with_jitter(job)
-    with driver.planted(mailbox=rewrite):
+    with driver.planted(common=rewrite):
         driver.compile_planted()
         job.share()
         with with_timeout(job, layer, 2), pytest.raises((AssertionError, SyncError), match=r"arrived|rank \d"):  # noqa: F405
@@ -68,7 +68,7 @@ def test_a_rank_of_64(job):
     for number in (1, 2, 3):
         sent = np.random.default_rng(number).integers(256, size=(size, length), dtype=np.uint8)
         message = torch.from_numpy(sent[index]).cuda()
-        rows = mailbox.launch(envelope.in_float32.tobytes(), message.new_zeros(sent.shape), message, envelope.wait())
+        rows = mailbox.try_out(envelope, message, 60)
         slots = memory._boxes["slots"][:, number % 2]
         slots["row"][peers, :length], slots["line"]["header"][peers] = sent[peers], envelope.in_float32
         slots["line"]["mark"][peers] = number

@@ -1,31 +1,85 @@
 """NVRTC from PyPI, with no stand-in: it is found, and compiles our kernels for every GPU."""
 
 import concurrent.futures
+import functools
 import importlib.metadata
+import itertools
 import os
+import random
 import re
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
-from syncbn_adapters._torch.step.cuda.compiler import compile_for, find_nvrtc
-from syncbn_adapters._torch.step.cuda.source import cuda_source, mailbox_source
+from syncbn_adapters._torch.common.layout import DTYPE_CODES
+from syncbn_adapters._torch.step.cuda import compiler
+from syncbn_adapters._torch.step.cuda.compiler import compile_for, find_nvrtc, image_for
+from syncbn_adapters._torch.step.cuda.kernels import Kind, source_of
 from tests.cuda_emulated.emulation.driver import architecture_of
 
 EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 
 
-@pytest.mark.parametrize("text", [cuda_source, mailbox_source])
-def test_the_kernels_compile_for_sm_70_to_sm_120(text):
-    nvrtc, source, numbers = find_nvrtc("12"), text(), [70, 75, 80, 86, 89, 90, 100, 120]
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        images = list(pool.map(lambda number: compile_for(nvrtc, source, divmod(number, 10)), numbers))
-    assert list(map(architecture_of, images)) == [(number, "sm") for number in numbers]
-    kernels = re.findall(r"__global__ void __launch_bounds__\(\w+\) (\w+)", source)
-    assert len(kernels) == source.count("__global__")
-    assert all(f".text.{name}\0".encode() in image for name in kernels for image in images)
+ARCHITECTURES = [70, 75, 80, 86, 89, 90, 100, 120]
+KINDS = [
+    Kind(dtype, is_last, pack, activation, has_extras)
+    for dtype in DTYPE_CODES
+    for is_last, has_extras in itertools.product([False, True], repeat=2)
+    for pack in (1, 2, 4, 8)
+    if pack * dtype.itemsize <= 16
+    for activation in (None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu", "gelu_tanh")
+]
+
+
+def compiled(kind, number):
+    """The image, and what the assembler says of its kernels."""
+    logs, output = [], compiler._output
+
+    def with_log(nvrtc, program, part):
+        logs.append(output(nvrtc, program, "ProgramLog").decode())
+        return output(nvrtc, program, part)
+
+    with mock.patch.multiple(compiler, _output=with_log, _OPTIONS=(*compiler._OPTIONS, b"-Xptxas=-v")):
+        return compile_for(find_nvrtc("12"), source_of(kind), divmod(number, 10)), logs[0]
+
+
+def check_compiles(kind, number):
+    image, log = compiled(kind, number)
+    assert architecture_of(image) == (number, "sm") and "warning #" not in log, log
+    kernels = re.findall(r"^KERNEL (\w+)", source_of(kind), re.MULTILINE)
+    assert len(kernels) >= 4 and all(f".text.{name}\0".encode() in image for name in kernels)
+    assert number != 90 or log.count("0 bytes stack frame, 0 bytes spill stores") == log.count("stack frame") >= 4, log
+
+
+@pytest.mark.parametrize("number", ARCHITECTURES)
+def test_some_kinds_compile_for_each_gpu_and_do_not_spill_on_sm_90(number):
+    widest = [kind for kind in KINDS if kind.pack * kind.dtype.itemsize == 16]
+    for kind in random.Random(number).sample(widest, 4 if number == 90 else 1) + [None] * (number in (70, 120)):
+        check_compiles(kind, number)
+
+
+@pytest.mark.full_only
+@pytest.mark.parametrize("number", ARCHITECTURES)
+@pytest.mark.parametrize("kind", [None, *KINDS], ids=str)
+def test_every_kind_does(kind, number):
+    check_compiles(kind, number)
+
+
+def test_a_second_job_does_not_compile_and_a_damaged_file_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("SYNCBN_CACHE", str(tmp_path))
+    make = functools.partial(image_for, find_nvrtc("12"), EMPTY_KERNEL)
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:  # as ranks that start together
+        [image] = set(pool.map(make, [(9, 0)] * 8))
+    [file] = (tmp_path / "kernels").iterdir()
+    with mock.patch.object(compiler, "compile_for", side_effect=AssertionError):
+        assert make((9, 0)) == image
+    file.write_bytes(file.read_bytes()[:-1])
+    assert make((9, 0)) == image == file.read_bytes()[32:] and architecture_of(make((8, 0))) == (80, "sm")
+    monkeypatch.setenv("SYNCBN_CACHE", str(file))  # in which nothing can be kept
+    assert make((9, 0)) == image
 
 
 @pytest.mark.parametrize(("capability", "ptx"), [((10, 7), 100), ((11, 0), 100), ((13, 0), 120)])

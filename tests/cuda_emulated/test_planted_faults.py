@@ -2,11 +2,13 @@
 
 import re
 import struct
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 
-from syncbn_adapters._torch.step.cuda_check import kernels_are_right
+from syncbn_adapters._torch.step import cuda_check
 from tests.cuda_emulated.emulation import driver
 from tests.cuda_emulated.emulation.device import native
 from tests.rig.oracle import check_step, randomise, unequal_batches
@@ -37,24 +39,12 @@ def rewriting(pattern, replacement):
 
 
 def test_a_kernel_without_its_barrier(job):
-    assert_is_caught(job, LARGE, AssertionError, "is off by", source=rewriting(r"__syncthreads\(\);", ";"))
-
-
-def test_a_kernel_that_shuffles_from_the_wrong_lane(job):
-    fault = rewriting(r"(__shfl_down_sync\(\w+, \w+, )", r"\g<1>2 * ")
-    assert_is_caught(job, LARGE, AssertionError, "is off by", source=fault)
+    assert_is_caught(job, LARGE, AssertionError, "is off by", passes=rewriting(r"__syncthreads\(\);", ";"))
 
 
 def test_a_kernel_whose_threads_wait_at_different_barriers(job):
     fault = rewriting(r"__syncthreads\(\);", "if (threadIdx.x) __syncthreads();\nelse __syncthreads();")
-    assert_is_caught(job, SMALL, RuntimeError, f"status {driver.LAUNCH_TIMEOUT}", source=fault)
-
-
-def test_a_launch_of_one_block_too_few(job):
-    def fault(launch):
-        return launch._replace(grid=(max(launch.grid[0] - 1, 1), 1, 1))
-
-    assert_is_caught(job, LARGE, AssertionError, "is off by", launch=fault)
+    assert_is_caught(job, SMALL, RuntimeError, f"status {driver.LAUNCH_TIMEOUT}", passes=fault)
 
 
 def moving_addresses(move):
@@ -74,28 +64,41 @@ def test_a_launch_that_is_given_host_memory(job):
     assert_is_caught(job, SMALL, RuntimeError, f"status {driver.ILLEGAL_ADDRESS}", launch=fault)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "replacement", "reason"),
-    [
-        (r"slope\);\n    }", "2 * slope);}", "the input gradient .* is off by"),
-        (r"\*a.counter \+= 1", "*a.counter += 2", "the count .* is off by"),
-        (
-            r"merge_moments\(received.rows,",
-            "merge_moments(Rows{received.rows.words, 1, received.rows.width},",
-            "output",
-        ),
-        (r"__syncthreads\(\);", "if (threadIdx.x) __syncthreads();\nelse __syncthreads();", "failed with status"),
-    ],
-    ids=["a factor", "the counter", "no peer", "a launch"],
-)
-def test_the_set_up_finds_a_fault_and_takes_torchs_operations(job, pattern, replacement, reason):
-    layer, state = randomise(job.layer()), torch.get_rng_state()
-    job.cleanups.callback(kernels_are_right.cache_clear)
+PLANTED = {  # the text, what is replaced in it and by what, and what the check then says
+    "a factor": ("common", r"c, slope\);", "c, 2 * slope);", "kernels failed .* the input gradients differ by"),
+    "the counter": ("common", r"\*a.counter \+= 1", "*a.counter += 2", "the buffers differ"),
+    "no peer": (
+        "common",
+        r"merge_by_shares\(rows,",
+        "merge_by_shares(Rows{rows.words, 1, rows.width},",
+        "the statistics",
+    ),
+    "a checksum": ("common", r"atomicAdd\(of_all, total\)", "atomicAdd(of_all, 1ull)", "a checksum does not follow"),
+    "the parts": (
+        "passes",
+        r"part < at.parts; part",
+        "part + 1 < at.parts; part",
+        "float32 input .* and silu failed .* the statistics",
+    ),
+    "an activation": ("passes", r"fma\(z, density, p\)", "p", "silu failed .* the input gradients differ by"),
+    "a launch": ("passes", r"__syncthreads\(\);", "if (threadIdx.x) __syncthreads();\nelse __syncthreads();", "status"),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_the_check_finds_a_fault_and_torchs_operations_serve(job, fault):
+    text, pattern, replacement, reason = PLANTED[fault]
+    batches, activation = unequal_batches(job), torch.nn.SiLU()
+    check_step(job, job.layer(activation=activation), batches, activation=activation)
+    layer, state = randomise(job.layer(activation=activation)), torch.get_rng_state()
     if job.rank == 0:  # the ranks of a group need not choose alike
-        job.cleanups.enter_context(driver.planted(source=rewriting(pattern, replacement)))
-        kernels_are_right.cache_clear()
-        with pytest.warns(UserWarning, match=f"failed their check on device 0: .*{reason}"):
-            assert not kernels_are_right(0)
+        job.cleanups.enter_context(driver.planted(**{text: rewriting(pattern, replacement)}))
+        job.cleanups.enter_context(mock.patch.dict(cuda_check.verdicts, clear=True))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            check_step(job, layer, batches, activation=activation)
+    said = [str(warning.message) for warning in caught]
+    assert len(said) == len(set(said)) and (not said if job.rank else re.search(reason, said[0])), said
     assert torch.equal(torch.get_rng_state(), state)
-    check_step(job, layer, unequal_batches(job))
-    assert job.api.describe(layer).layers[0].kernels == ["portable", "aten"][job.rank]
+    assert (job.api.describe(layer).layers[0].kernels == "native") == (job.rank == 1)

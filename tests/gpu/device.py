@@ -59,6 +59,7 @@ def logged():
 
 @contextlib.contextmanager
 def all_through_the_mailbox(job):
-    with job.traffic() as sent, mock.patch.object(Mailbox, "gather", autospec=True, side_effect=Mailbox.gather) as spy:
+    spying = mock.patch.object(Mailbox, "launch_agreed", autospec=True, side_effect=Mailbox.launch_agreed)
+    with spying as spy, job.traffic() as sent:
         yield sent
     assert len(sent) == spy.call_count > 0, (sent, spy.call_count)

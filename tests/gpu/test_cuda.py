@@ -9,15 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.nccl_of_one import layer_over_nccl
-from syncbn_adapters._torch.step import choose
-from syncbn_adapters._torch.step.cuda import nvrtc
-from syncbn_adapters._torch.step.cuda.moments import MomentsKernel
 from syncbn_core import SyncError, collective
 from syncbn_core.message import Direction
 from tests.gpu.device import logged, no_host_stall
+from tests.gpu.nccl_of_one import layer_over_nccl
 from tests.rig.oracle import (
-    AT_LARGE_MEAN,
     assert_close,
     assert_unchanged,
     check_step,
@@ -26,39 +22,6 @@ from tests.rig.oracle import (
     snapshot,
     unequal_batches,
 )
-
-
-def test_the_kernels_compile(job):
-    assert nvrtc.launcher(0) is not None
-
-
-@pytest.mark.parametrize("width", [513, pytest.param(2048, marks=pytest.mark.full_only("cuda_emulated"))])
-@pytest.mark.layout("2")
-def test_wide_and_large_layers(job, width):
-    for layout in (torch.contiguous_format, torch.channels_last):
-        batches = unequal_batches(job, (width, 28, 28), mean=1e4)
-        layer = randomise(job.layer(width, momentum=None))
-        check_step(
-            job, layer, batches, tolerance=AT_LARGE_MEAN, arrange=lambda x, f=layout: x.contiguous(memory_format=f)
-        )
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_the_moments_kernel_on_every_way_of_sharing_out_the_work(dtype):
-    shapes = [(1, 1), (7, 3), (70_001, 5), (3, 130, 31), (3, 5, 32), (5, 3, 513), (9, 2, 70_001), (600, 1025, 3)]
-    for shape, last, mean in itertools.product(shapes, [False, True], [0, 100]):
-        x = (torch.randn(shape, device="cuda") + mean).to(dtype)
-        x[0, 0] = 3000  # the pivot is an outlier
-        x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
-        variance, expected = torch.var_mean(x.double(), [0, *range(2, x.dim())], correction=0)
-        ours = MomentsKernel(x, nvrtc.launcher(x.get_device())).moments(x)
-        torch.testing.assert_close(ours.mean, expected, rtol=1e-6, atol=1e-6)
-        torch.testing.assert_close(ours.variance, variance, rtol=2e-6, atol=1e-9)
-
-
-def test_without_nvrtc(job):
-    with mock.patch.object(choose, "launcher", lambda _: None):
-        check_step(job, randomise(job.layer()), unequal_batches(job))
 
 
 @pytest.mark.layout("2 summed nccl")
@@ -127,7 +90,7 @@ def test_the_launches_of_a_step_are_few(job):
         torch.autograd.grad(layer(x), [x, *layer.parameters()], x)
         torch.cuda.synchronize()
     launches = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-    assert 8 <= len(launches) <= 12, launches
+    assert len(launches) == 6, launches
 
 
 @pytest.mark.sweep("kernels")

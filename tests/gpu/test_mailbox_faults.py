@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 
-from syncbn_adapters._torch.step.cuda.mailbox import Mailbox
 from syncbn_core import SyncError, collective
 from tests.contract.test_faults import assert_fault, batch
 from tests.gpu.device import held, let_launches_queue, logged
@@ -101,6 +100,11 @@ def with_timeout(job, layer, seconds):
     return mock.patch.object(group, "settings", group.settings._replace(timeout=seconds))
 
 
+def at_the_launch(job, layer, effect):
+    """Of the kernel that the hosts have agreed on."""
+    return mock.patch.object(layer._syncbn.group(job.device).mailbox, "_launch", side_effect=effect)
+
+
 def assert_stopped(layer, step, before, match):
     """The device has given up, and the host's next call says why."""
     assert step.y.isnan().all() and step.dx.isnan().all()
@@ -115,7 +119,7 @@ def test_a_rank_that_is_killed_between_its_header_and_its_launch(job):
     before, x = snapshot(layer), batch(job)
     let_launches_queue(job)
     if job.rank == 1:
-        job.cleanups.enter_context(mock.patch.object(Mailbox, "launch", lambda *_: job.die()))
+        job.cleanups.enter_context(at_the_launch(job, layer, lambda *_: job.die()))
     expected = r"rank 1 died, exited or gave up while rank 0 waited in layer 'bn' \(forward\)"
     with logged() as messages:
         assert layer(x).isnan().all()  # long before the timeout of half an hour
@@ -146,7 +150,7 @@ def test_an_error_before_a_launch_stops_that_exchange_and_spares_those_still_que
     with held() if job.rank == slow_rank else contextlib.nullcontext():
         earlier()
         if job.rank == 1:
-            with mock.patch.object(Mailbox, "launch", side_effect=error("a test")), pytest.raises(error):
+            with at_the_launch(job, layer, error("a test")), pytest.raises(error):
                 layer(x)
         else:
             y = layer(x)

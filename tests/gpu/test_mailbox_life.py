@@ -46,17 +46,17 @@ def memory_of_its_own():
 
 
 def misreading():
-    launch = mailbox.Mailbox.launch
-    return mock.patch.object(mailbox.Mailbox, "launch", lambda *arguments: launch(*arguments).flip(0))
+    launch = mailbox.Mailbox.try_out
+    return mock.patch.object(mailbox.Mailbox, "try_out", lambda *arguments: launch(*arguments).flip(0))
 
 
 FAILURES = {
-    "compile": (1, lambda: refused(mailbox_set_up, "mailbox_launcher", OSError("no NVRTC")), "compile .*no NVRTC"),
+    "compile": (1, lambda: refused(mailbox_set_up, "common_module", OSError("no NVRTC")), "compile .*no NVRTC"),
     "create": (0, lambda: mock.patch.object(os, "posix_fallocate", side_effect=OSError(28, "full")), "make .*full"),
     "map": (1, lambda: refused(mailbox_set_up, "MailboxMemory", OSError("denied")), "map .*denied"),
     "register": (1, lambda: failing_call("cuMemHostRegister_v2"), "register .*status 801"),
     "address": (0, lambda: failing_call("cuMemHostGetDevicePointer_v2"), "register .*status 801"),
-    "launch": (1, lambda: refused(mailbox.Mailbox, "launch", RuntimeError("no image")), "read .*no image"),
+    "launch": (1, lambda: refused(mailbox.Mailbox, "try_out", RuntimeError("no image")), "read .*no image"),
     "silence": (1, memory_of_its_own, "read .*did not all arrive"),
     "values": (1, misreading, "read .*other values arrived"),
 }

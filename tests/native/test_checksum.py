@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from syncbn_adapters._torch.common.inputs import Inputs
+from syncbn_adapters._torch.fuse.passes import OutputPasses
 from syncbn_adapters._torch.step.choose import choose_step
 
 # Edits cancel most readily where the sizes are powers of two, and the values few.
@@ -41,20 +42,20 @@ def edit(draw, y):
     )()
 
 
-def check(kernels, dtype):
+def check(kernels, dtype, device="cpu"):
     draw, generator, edited = random.Random(0), torch.Generator().manual_seed(0), 0
     for _ in range(40):
         layout = draw.choice([torch.contiguous_format, torch.channels_last])
         values = draw.choice(CONTENTS)(torch.randn(draw.choice(SHAPES), generator=generator))
         y = values.to(dtype).contiguous(memory_format=layout)
-        checksum = choose_step(kernels, Inputs(y, None, None, None, None, None)).checksum
-        before = torch.as_tensor(checksum(y))
-        assert torch.equal(torch.as_tensor(checksum(y.clone())), before)
+        checksum = OutputPasses.of(choose_step(kernels, Inputs(y.to(device), None, None, None, None, None))).checksum
+        before = torch.as_tensor(checksum(y.to(device)))
+        assert torch.equal(torch.as_tensor(checksum(y.to(device, copy=True))), before)
         for _ in range(30):
             edit(draw, changed := y.clone())
             if not torch.equal(changed, y):
                 edited += 1
-                assert not torch.equal(torch.as_tensor(checksum(changed)), before)
+                assert not torch.equal(torch.as_tensor(checksum(changed.to(device))), before)
     assert edited > 900
 
 

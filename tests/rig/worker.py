@@ -19,6 +19,7 @@ import torch
 from syncbn_adapters._native import extension
 from syncbn_adapters._sync import transport as _transport
 from syncbn_adapters._sync.group import Envelope
+from syncbn_adapters._torch.step.cuda.mailbox import Mailbox
 from syncbn_core.collective import Directory
 from tests.rig.cluster import TEST_LIMIT
 
@@ -67,14 +68,22 @@ class Job:
     @contextlib.contextmanager
     def traffic(self):
         """The length of each vector that is sent in this block, by whichever route. Set-up is not counted."""
-        lengths, send = [], Envelope.send
+        lengths, send, launch_agreed = [], Envelope.send, Mailbox.launch_agreed
 
         def counted(envelope, operation, vector):
             lengths.append(len(vector))
             return send(envelope, operation, vector)
 
+        def counted_launch(mailbox, envelope, call, *rest):
+            known = len(lengths)
+            try:
+                launch_agreed(mailbox, envelope, call, *rest)
+            finally:
+                lengths[known:] = [call.bytes // 8]  # once, even if it has turned to the envelope
+
         with (
             mock.patch.object(Envelope, "send", counted),
+            mock.patch.object(Mailbox, "launch_agreed", counted_launch),
             mock.patch.object(extension, "forward", _counting_posts(extension.forward, lengths)),
             mock.patch.object(extension, "backward", _counting_posts(extension.backward, lengths)),
         ):

@@ -47,9 +47,13 @@ def _parser() -> argparse.ArgumentParser:
     about = "test this job's set-up; run it under torchrun, horovodrun or bpslaunch"
     check = commands.add_parser("check", help=about, description=about)
     check.add_argument("--scope", type=_scope, help="node, global or a group size (default: as the variables say)")
-    check.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda where there is one")
 
-    for command in (demo, check):
+    about = "time our layer beside plain batch norm and the runtime's own, in about a minute; run it under a launcher"
+    bench = commands.add_parser("bench", help=about, description=about)
+
+    for command in (check, bench):
+        command.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda where there is one")
+    for command in (demo, check, bench):
         command.add_argument("--json", action="store_true", help="print only JSON")
     return parser
 
@@ -73,6 +77,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from .demo import run_demo
 
         return run_demo(options.plot, options.json)
+    if options.command == "bench":
+        from .bench import run_bench
+
+        return run_bench(options.device, options.json)
     from .check import run_check
 
     return run_check(options.scope, options.device, options.json)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import statistics
@@ -18,7 +19,7 @@ from syncbn_core.errors import list_ranks
 from syncbn_core.message import pack_bytes, unpack_bytes
 from syncbn_core.scope import Scope, resolve_scope, settle
 
-from .start import find_runtime, started
+from .start import run_in_job
 
 _WIDTH = 16
 _TOLERANCE = 2e-5  # of float32
@@ -27,24 +28,7 @@ _NOTE_BYTES = 300
 
 
 def run_check(scope: Scope | None, device_type: str | None, as_json: bool) -> int:
-    os.environ.setdefault("SYNCBN_TIMEOUT", "120")  # nobody is validating or saving here
-    runtime = find_runtime()
-    try:
-        with started(runtime, device_type or ("cuda" if torch.cuda.is_available() else "cpu")) as (adapter, device):
-            rank, report = _examine(adapter, device, scope)
-            if rank == 0:
-                report = {**report, "runtime": runtime}
-                print(json.dumps(report) if as_json else _in_words(report), flush=True)
-    except Exception as error:
-        # Every rank speaks: a launcher ends the others as soon as the first one fails.
-        fault = f"{type(error).__name__}: {error}"
-        if as_json:
-            sys.stdout.write(json.dumps({"ok": False, "runtime": runtime, "error": fault}) + "\n")
-        else:
-            sys.stderr.write(f"syncbn check FAILED. {fault}\n")
-        sys.stdout.flush()
-        return 1
-    return 0 if report["ok"] or rank else 1
+    return run_in_job("check", device_type, as_json, functools.partial(_examine, scope=scope), _in_words)
 
 
 def _examine(adapter: Any, device: torch.device, scope: Scope | None) -> tuple[int, dict[str, Any]]:

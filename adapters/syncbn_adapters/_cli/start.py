@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import json
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +19,8 @@ from syncbn_core.settings import read_settings
 
 from .._runtimes.torch_distributed import backend_limit
 from .._sync.setup.launcher import find_launch
+
+Report = dict[str, Any]
 
 _LAUNCHERS_VARIABLES = (  # for the rank, the size and the local rank
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -33,6 +37,34 @@ def find_runtime() -> str:
         return launch.adapter
     # horovodrun with MPI looks like any other mpirun.
     return "horovod" if importlib.util.find_spec("horovod") else "torch_distributed"
+
+
+def run_in_job(
+    command: str,
+    device_type: str | None,
+    as_json: bool,
+    examine: Callable[[Any, torch.device], tuple[int, Report]],
+    in_words: Callable[[Report], str],
+) -> int:
+    """`examine` takes the adapter and the device, and gives the rank and a report, which rank 0 prints."""
+    os.environ.setdefault("SYNCBN_TIMEOUT", "120")  # nobody is validating or saving here
+    runtime = find_runtime()
+    try:
+        with started(runtime, device_type or ("cuda" if torch.cuda.is_available() else "cpu")) as (adapter, device):
+            rank, report = examine(adapter, device)
+            if rank == 0:
+                report = {**report, "runtime": runtime}
+                print(json.dumps(report) if as_json else in_words(report), flush=True)
+    except Exception as error:
+        # Every rank speaks: a launcher ends the others as soon as the first one fails.
+        fault = f"{type(error).__name__}: {error}"
+        if as_json:
+            sys.stdout.write(json.dumps({"ok": False, "runtime": runtime, "error": fault}) + "\n")
+        else:
+            sys.stderr.write(f"syncbn {command} FAILED. {fault}\n")
+        sys.stdout.flush()
+        return 1
+    return 0 if report["ok"] or rank else 1
 
 
 @contextmanager

@@ -112,6 +112,9 @@ def allgather(
 ) -> tuple[list[int], list[bytes]] | None:
     """Fill `out`, or if the payloads differ in size, return each one's byte count and first bytes."""
 
+def agree(member: _Member, header: NDArray[Any], /) -> bool:
+    """Whether all members have soon sent these very bytes. If not, an `allgather` of them must follow."""
+
 def last_post(member: _Member, /) -> tuple[int, int]:
     """The number of the member's latest round, modulo 2**32, and the bytes that it sent in it."""
 

@@ -16,15 +16,14 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace block {
 
-constexpr unsigned MOST_THREADS = 1024, WARP = 32, STACK_BYTES = 64 << 10;
-enum State { READY, AT_BARRIER, AT_SHUFFLE, DONE };
+constexpr unsigned MOST_THREADS = 1024, STACK_BYTES = 64 << 10;
+enum State { READY, AT_BARRIER, DONE };
 
 static struct Fiber {
     jmp_buf place;  // swapcontext would make a system call at each switch
     bool exists;
     State state;
     int line;  // of the barrier at which it waits
-    unsigned mask, source;
     uint64_t given, taken;
 } fibers[MOST_THREADS], *running;
 
@@ -57,27 +56,6 @@ static void resume(unsigned t) {
     setcontext(&start);
 }
 
-// A shuffle ends once each lane of its mask has come to it or has returned. A lane that took no part gives NaN.
-static bool finish_shuffles(unsigned threads) {
-    bool any = false;
-    for (unsigned t = 0; t < threads; t++) {
-        if (fibers[t].state != AT_SHUFFLE) continue;
-        Fiber* warp = &fibers[t / WARP * WARP];
-        unsigned mask = fibers[t].mask, here = 0, gone = 0;
-        for (unsigned lane = 0; lane < WARP; lane++) {
-            if (warp + lane >= fibers + threads || warp[lane].state == DONE) gone |= 1u << lane;
-            else if (warp[lane].state == AT_SHUFFLE && warp[lane].mask == mask) here |= 1u << lane;
-        }
-        if (mask & ~(here | gone) || here & ~mask) continue;
-        for (unsigned lane = 0; lane < WARP; lane++) {
-            if (!(here >> lane & 1)) continue;
-            warp[lane].taken = here >> warp[lane].source & 1 ? warp[warp[lane].source].given : ~0ull;
-            warp[lane].state = READY, any = true;
-        }
-    }
-    return any;
-}
-
 // Each thread learns how many said yes, in the low half, and how many came, in the high half.
 static bool finish_barrier(unsigned threads) {
     uint64_t votes = 0;
@@ -100,7 +78,7 @@ static bool run(unsigned threads, bool falling) {
     do {
         for (unsigned i = 0; i < threads; i++)
             if (unsigned t = falling ? threads - 1 - i : i; fibers[t].state == READY) resume(t);
-    } while (finish_shuffles(threads) || finish_barrier(threads));
+    } while (finish_barrier(threads));
     bool finished = true;
     for (unsigned t = 0; t < threads; t++)
         if (fibers[t].state != DONE) finished = fibers[t].exists = false;
@@ -113,17 +91,6 @@ static uint64_t barrier(int line, bool vote) {
 }
 
 static bool is_unanimous(uint64_t votes) { return votes >> 32 == (uint32_t)votes; }
-
-static unsigned lane() { return (running - fibers) % WARP; }
-
-template <class T> T shuffle(unsigned mask, T value, unsigned source, unsigned width) {
-    running->mask = mask, running->source = source / width == lane() / width ? source : lane();
-    uint64_t bits = 0;
-    memcpy(&bits, &value, sizeof value);
-    bits = pause(AT_SHUFFLE, bits);
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
 
 template <class... Parameter, size_t... I>
 void call(void (*function)(Parameter...), void** values, std::index_sequence<I...>) {

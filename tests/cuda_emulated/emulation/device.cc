@@ -111,9 +111,13 @@ int64_t current_context() { return this_thread.context; }
 void set_context(int64_t device) { this_thread.context = device; }
 int64_t exchange_inside_stand_in(int64_t inside) { return std::exchange(this_thread.inside_stand_in, inside); }
 int64_t read_counter(int64_t counter) { return counters[counter]; }
+int64_t host_may_wait_now() { return host_may_wait; }
 int64_t let_host_wait(int64_t may) { return host_may_wait.exchange(may); }
 void serve_streams_by(decltype(streams_server.load()) server) { streams_server = server; }
 void free_what_was_held() { Memory::free_what_was_held(); }
+int64_t live_bytes() { return Memory::on_device().live_bytes; }
+int64_t most_bytes() { return Memory::on_device().most_bytes; }
+void reset_most_bytes() { Memory::on_device().most_bytes = live_bytes(); }
 void count_launch() { count(TORCH_LAUNCHES); }
 int64_t is_reachable(const void* place) { return Memory::on_device().holds(place) || Memory::pinned().holds(place); }
 int64_t fences_were_intact() {

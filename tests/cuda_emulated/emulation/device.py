@@ -16,7 +16,7 @@ _ARGUMENT_COUNTS = {
     **dict.fromkeys(["device_count", "current_device", "current_context", "count_launch", "fences_were_intact"], 0),
     **dict.fromkeys(["exchange_device", "current_stream", "set_context", "exchange_inside_stand_in"], 1),
     **dict.fromkeys(["read_counter", "is_reachable", "let_host_wait", "serve_streams_by"], 1),
-    "free_what_was_held": 0,
+    **dict.fromkeys(["free_what_was_held", "host_may_wait_now", "live_bytes", "most_bytes", "reset_most_bytes"], 0),
 }
 
 

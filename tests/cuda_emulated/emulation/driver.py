@@ -7,10 +7,13 @@ import collections
 import contextlib
 import ctypes
 import functools
+import hashlib
 import mmap
+import os
 import re
 import struct
 import sys
+import threading
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import NamedTuple
@@ -19,6 +22,7 @@ from unittest import mock
 import torch
 
 from tests.cuda_emulated.emulation import registered, streams
+from tests.cuda_emulated.emulation.build import BUILT
 from tests.cuda_emulated.emulation.device import NO_CONTEXT, native
 from tests.cuda_emulated.emulation.kernels import compile_kernels
 
@@ -54,24 +58,26 @@ class _Refused(Exception):
 
 launches = collections.Counter()  # by the kernel's name
 images = []  # "sm_90" for each binary that was loaded, "compute_90" for PTX
-_sources, _handles = [], {}
+_handles, _compiling = {}, threading.local()
+_SOURCES = BUILT / "sources"  # by image, as the product keeps those from one job to the next
 _kernels_of = functools.cache(compile_kernels)
-_faults = dict.fromkeys(["source", "mailbox", "launch"], lambda unchanged: unchanged)
+_faults = dict.fromkeys(["passes", "common", "launch"], lambda unchanged: unchanged)
 
 
 def planted(**faults):
-    """A block in which `source` rewrites the step's kernels, `mailbox` the mailbox's, or `launch` each `Launch`."""
+    """A block in which `passes` or `common` rewrites the text of those kernels, or `launch` each `Launch`."""
     return mock.patch.dict(_faults, faults)
 
 
 def _as_planted(source):
-    return _kernels_of(_faults["mailbox" if "struct Exchange" in source else "source"](source))
+    return _kernels_of(_faults["common" if "KERNEL merge_forward" in source else "passes"](source))
 
 
 def compile_planted():
     """Now, and not within a launch that a peer waits for."""
-    for source in _sources:
-        _as_planted(source)
+    for module in list(_handles.values()):
+        if isinstance(module, _Module) and "KERNEL merge_forward" in module.source:
+            _as_planted(module.source)
 
 
 def _exported(*argument_types):
@@ -140,6 +146,16 @@ def architecture_of(image):
     return int(target[1]), "compute"
 
 
+def _source_file(image):
+    header, length = ctypes.string_at(image, 64), -1  # PTX ends in a zero, and an ELF file with one of its two tables
+    if header.startswith(b"\x7fELF"):
+        segments, sections, segment_bytes, segment_count, section_bytes, section_count = struct.unpack(
+            "32x2Q6x4H2x", header
+        )
+        length = max(segments + segment_bytes * segment_count, sections + section_bytes * section_count)
+    return _SOURCES / hashlib.sha256(ctypes.string_at(image, length)).hexdigest()[:16]
+
+
 @_exported(POINTER(c_void_p), c_void_p)
 def cuModuleLoadData(module, image):
     device = _device_of_context()
@@ -150,7 +166,7 @@ def cuModuleLoadData(module, image):
     else:
         _demand(number <= 10 * major + minor, INVALID_PTX, reason)
     images.append(f"{kind}_{number}")
-    module[0] = _new_handle(_Module(device, _sources[-1]))
+    module[0] = _new_handle(_Module(device, _source_file(image).read_text()))
 
 
 @_exported(POINTER(c_void_p), c_void_p, c_char_p)
@@ -231,10 +247,19 @@ class _Loader(_CDLL):
         super().__init__(name, *arguments, **options)
         with contextlib.suppress(AttributeError):
             self.nvrtcCreateProgram.errcheck = _note_source
+            self.nvrtcGetCUBIN.errcheck = self.nvrtcGetPTX.errcheck = _keep_source
 
 
 def _note_source(status, function, arguments):
-    _sources.append(ctypes.cast(arguments[1], c_char_p).value.decode())
+    _compiling.source = ctypes.cast(arguments[1], c_char_p).value
+    return status
+
+
+def _keep_source(status, function, arguments):
+    _SOURCES.mkdir(parents=True, exist_ok=True)
+    unfinished = _SOURCES / f"of {os.getpid()} {threading.get_ident()}"
+    unfinished.write_bytes(_compiling.source)
+    unfinished.replace(_source_file(ctypes.addressof(arguments[1])))
     return status
 
 
@@ -246,4 +271,5 @@ class _LoaderWithoutNvrtc(_Loader):
 
 
 def install(has_nvrtc):
+    os.environ["SYNCBN_CACHE"] = str(BUILT)
     ctypes.CDLL = _Loader if has_nvrtc else _LoaderWithoutNvrtc

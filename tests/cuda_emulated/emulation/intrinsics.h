@@ -1,9 +1,17 @@
 // CUDA's own words, for the host's compiler. Add to them when a kernel needs another.
-#include <math.h>
 #include <sched.h>
 #include <time.h>
 
 #include "block.h"
+
+// Not from <math.h>, which would take longer to compile than the kernels.
+#define MATHS(name) \
+    inline float name(float x) { return __builtin_##name##f(x); } \
+    inline double name(double x) { return __builtin_##name(x); }
+MATHS(exp) MATHS(erf) MATHS(sqrt)
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+#define isfinite __builtin_isfinite
 
 #define __global__
 #define __device__
@@ -18,7 +26,8 @@
 
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __threadfence_system() { __threadfence(); }
-inline unsigned atomicExch(unsigned* word, unsigned value) { return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); }
+template <class T> T atomicExch(T* word, T value) { return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); }
+template <class T> T atomicAdd(T* word, T value) { return __atomic_fetch_add(word, value, __ATOMIC_SEQ_CST); }
 
 // Only a kernel that waits for another process reads the clock, so it gives up the core here.
 inline long long globaltimer() {
@@ -29,13 +38,8 @@ inline long long globaltimer() {
     return now.tv_sec * 1000000000ll + now.tv_nsec;
 }
 
-template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
-    return block::shuffle(mask, value, block::lane() + delta, width);
-}
-
-template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned flipped, int width = 32) {
-    return block::shuffle(mask, value, block::lane() ^ flipped, width);
-}
+#define __expf __builtin_expf
+inline float __fdividef(float a, float b) { return a / b; }
 
 template <class To, class From> To same_bits(From from) {
     static_assert(sizeof(To) == sizeof(From));
@@ -49,6 +53,4 @@ inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value)
 
 // The PTX instructions of inline assembly, with underscores for their dots.
 inline float cvt_f32_f16(unsigned short bits) { return same_bits<_Float16>(bits); }
-inline double cvt_f64_f16(unsigned short bits) { return same_bits<_Float16>(bits); }
 inline unsigned short cvt_rn_f16_f32(float value) { return same_bits<unsigned short>((_Float16)value); }
-inline unsigned short cvt_rn_f16_f64(double value) { return same_bits<unsigned short>((_Float16)value); }

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from tests.cuda_emulated.emulation.build import BUILT, shared_library
 
-_KERNEL = re.compile(r'extern "C"\s+__global__\s+void\s+(?:__launch_bounds__\((\w+)[^)]*\)\s*)?(\w+)\s*\(')
+_KERNEL = re.compile(r"^\s*KERNEL (\w+)\(", re.MULTILINE)
 _ASSEMBLY = re.compile(r'asm\("([\w.]+) %0, %1;"\s*:\s*"=\w"\((.+?)\)\s*:\s*"\w"\((.+)\)\);')
 _SPECIAL_REGISTER = re.compile(r'asm volatile\("mov\.\w+ %0, %%(\w+);"\s*:\s*"=\w"\((.+?)\)\);')
 # No fused multiply-add, as under --fmad=false. A fortified longjmp would refuse to change stacks.
@@ -48,12 +48,12 @@ class Kernel:
 
 
 def compile_kernels(source):
-    """Every kernel of the text, by name."""
+    """Every kernel of the text, by name. It must define KERNEL and THREADS."""
     found = _KERNEL.findall(source)
     text = _ASSEMBLY.sub(lambda asm: f"{asm[2]} = {asm[1].replace('.', '_')}({asm[3]});", source)
     text = _SPECIAL_REGISTER.sub(r"\2 = \1();", text)
-    exports = [f"EXPORT_KERNEL({name}, {bound or 'block::MOST_THREADS'})" for bound, name in found]
+    exports = [f"EXPORT_KERNEL({name}, THREADS)" for name in found]
     whole = "\n".join(['#include "intrinsics.h"', text, *exports])
     flags = [*_FLAGS, "-fno-gnu-unique"]  # or the copies would share a template's static variables
     copies = _Copies(shared_library([whole], ["intrinsics.h", "block.h"], flags, ["-Wl,-Bsymbolic"]))
-    return {name: Kernel(copies, name) for _, name in found}
+    return {name: Kernel(copies, name) for name in found}

@@ -40,12 +40,15 @@ class Memory final : public c10::Allocator {
             if (found == memory->blocks_.end()) continue;
             std::memset(block, NOT_A_NUMBER, found->second);
             asm volatile("" ::: "memory");  // or the compiler drops a store that only precedes free()
+            memory->live_bytes -= found->second;
             memory->blocks_.erase(found);
             return std::free(block - FENCE);
         }
     }
 
 public:
+    size_t live_bytes = 0, most_bytes = 0;
+
     // Never destroyed, since tensors outlive static objects.
     static Memory& on_device() {
         static Memory* memory = new Memory(false);
@@ -72,6 +75,7 @@ public:
         if (!pinned_) count(ALLOCATIONS);
         std::lock_guard<std::mutex> held(lock_);
         blocks_[block] = bytes;
+        most_bytes = std::max(most_bytes, live_bytes += bytes);
         return {block, block, release, device};
     }
 

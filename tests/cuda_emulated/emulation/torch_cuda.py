@@ -22,7 +22,7 @@ def _index(device=None):
 
 def _properties(device=None):
     major, minor = _CAPABILITIES[_index(device)]
-    return SimpleNamespace(name="emulated", major=major, minor=minor, multi_processor_count=132, warp_size=32)
+    return SimpleNamespace(name="emulated", major=major, minor=minor, multi_processor_count=132, total_memory=2**33)
 
 
 def _exchange_device(index):
@@ -108,7 +108,11 @@ def install():
         get_device_properties=_properties,
         _exchange_device=_exchange_device,
         _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo wants two functions
-        set_sync_debug_mode=lambda mode: native().let_host_wait(mode != "error"),
+        set_sync_debug_mode=lambda mode: native().let_host_wait(mode not in ("error", 2)),
+        get_sync_debug_mode=lambda: 0 if native().host_may_wait_now() else 2,
+        memory_allocated=lambda device=None: native().live_bytes(),
+        max_memory_allocated=lambda device=None: native().most_bytes(),
+        reset_peak_memory_stats=lambda device=None: native().reset_most_bytes(),
         _sleep=streams.sleep,
         CUDAGraph=streams.Graph,
         graph=streams.capture,

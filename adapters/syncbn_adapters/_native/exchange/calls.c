@@ -326,12 +326,31 @@ bool member_try_gather(Member *member, const void *message, size_t bytes, size_t
     exchange_post(exchange, message, bytes, bytes);
     bool agreed = exchange_await(exchange, true) && sizes_agree(exchange, bytes);
     for (size_t peer = 0; agreed && peer < exchange->size; peer++) {
-        char *row = (char *)rows + peer * bytes;
-        memcpy(row, peer == exchange->index ? message : exchange_chunk(exchange, peer), bytes);
+        const void *row = peer == exchange->index ? message : exchange_chunk(exchange, peer);
+        if (rows)
+            row = memcpy((char *)rows + peer * bytes, row, bytes);
         agreed = memcmp(row, message, header_bytes) == 0;
     }
     member->round_is_open = !agreed;
     return agreed;
+}
+
+static PyObject *agree(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *capsule, *header_object;
+    Member *member;
+    const void *header;
+    Py_ssize_t bytes;
+    if (!PyArg_UnpackTuple(args, "agree", 2, 2, &capsule, &header_object) || !(member = member_of(capsule)) ||
+        PyObject_AsReadBuffer(header_object, &header, &bytes) < 0)
+        return NULL;
+    if (!member_claim(member, (size_t)bytes))
+        return PyBool_FromLong(false);
+    PyThreadState *state = PyEval_SaveThread();
+    bool agreed = member_try_gather(member, header, (size_t)bytes, (size_t)bytes, NULL);
+    PyEval_RestoreThread(state);
+    member_release(member);
+    return PyBool_FromLong(agreed);
 }
 
 void member_abandon_open_round(Member *member)
@@ -344,6 +363,7 @@ PyMethodDef exchange_functions[] = {
     {"segment_bytes", segment_bytes, METH_VARARGS, NULL},
     {"attach", attach, METH_VARARGS, NULL},
     {"allgather", allgather, METH_VARARGS, NULL},
+    {"agree", agree, METH_VARARGS, NULL},
     {"has_left", has_left, METH_O, NULL},
     {"last_post", last_post, METH_O, NULL},
     {"detach", detach, METH_O, NULL},

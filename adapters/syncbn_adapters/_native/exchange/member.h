@@ -13,7 +13,7 @@ size_t member_count(const Member *member);
 bool member_claim(Member *member, size_t bytes);
 
 /* Without the GIL. True if every message came soon, with this size and these first bytes. Otherwise the round stays
- * open, and an `allgather` of the same message takes it up, with its clock and its reports. */
+ * open, and an `allgather` of the same message takes it up, with its clock and its reports. `rows` may be NULL. */
 bool member_try_gather(Member *member, const void *message, size_t bytes, size_t header_bytes, void *rows);
 
 /* With the GIL, after a claim. */

@@ -115,7 +115,7 @@ def checked_in_graph(state: LayerState, running: Running) -> Running:
 
 
 def train_in_graph(forecast: CallRecord, inputs: Inputs) -> Tensor:
-    x, weight, bias, residual, mask, activation, running, eps, training = inputs
+    x, weight, bias, residual, mask, activation, running, eps, training, _ = inputs
     state, needs_grad = forecast.state, x.requires_grad and torch.is_grad_enabled()
     is_native = x.is_cpu and compiles_with_extension(state.request.settings.kernels)
     operands = mask, None if weight is None else weight.detach(), state.ticket, operators.TURN

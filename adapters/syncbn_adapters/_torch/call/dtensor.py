@@ -56,7 +56,7 @@ def run_on_local_tensors(
     """`norm` serves plain tensors."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    state, (x, weight, bias, residual, mask, activation, running, eps, training) = record.state, inputs
+    state, (x, weight, bias, residual, mask, activation, running, eps, training, _) = record.state, inputs
     assert isinstance(x, DTensor)
     mesh, buffers = x.device_mesh, () if running is None else running[:3]
     _check(state, x, {"mask": mask, "residual": residual}, (weight, bias, *buffers))

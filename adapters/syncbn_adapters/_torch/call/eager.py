@@ -45,7 +45,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
         if inputs.activation is None and source is None:
             ctx.save_for_backward(x, inputs.mask, weight)
             return y
-        ctx.shift = bias if bias is None else record.step.copy_of_bias(bias)
+        ctx.shift = bias if bias is None else record.step.bias_as_it_was(bias, ctx.statistics)
         ctx.save_for_backward(x, inputs.mask, weight, *kept_for(inputs, y))
         if source is not None:
             source.node, source.statistics, source.shift = weakref.ref(ctx), ctx.statistics, ctx.shift
@@ -84,7 +84,8 @@ def train_eagerly(record: CallRecord, inputs: Inputs) -> Tensor:
 
 def _train_fused(fusion: Fusion, record: CallRecord, envelope: Envelope, inputs: Inputs) -> Tensor:
     x, weight, bias, residual, mask, activation = inputs[:6]
-    source, obstacle = Source(record.state.identity, fusion, record.step), record.hidden_by or _obstacle(record, inputs)
+    source = Source(record.state.identity, fusion, record.plan.output_passes, x)
+    obstacle = record.hidden_by or _obstacle(record, inputs)
     y = _apply(x, weight, bias, residual, (record, envelope, inputs, source))
     if y.requires_grad and not (x.requires_grad or (weight is not None and weight.requires_grad)):
         obstacle = obstacle or "backward has no other use for its input"  # so the program is free to overwrite that

@@ -72,7 +72,7 @@ def _in_blocks(record: CallRecord, blocks: Sequence[Block], inputs: Inputs) -> T
 
 def _stand_in(record: CallRecord, inputs: Inputs, expects_no_gradient: bool) -> Tensor:
     """The rest of the model gets values of the usual size, from this rank's batch alone: zeros might be divided by."""
-    x, weight, bias, residual, mask, activation, _, eps, _ = inputs
+    x, weight, bias, residual, mask, activation, _, eps, _, _ = inputs
     gain, shift, added = (None if tensor is None else tensor.detach() for tensor in (weight, bias, residual))
     alone = Inputs(x.detach(), gain, shift, added, mask, activation, None, eps, False)
     aside = CallRecord(record.state, alone)

@@ -12,9 +12,7 @@ from syncbn_core.message import Direction, Identity
 
 from ..._sync.group import Envelope, Group
 from ..common import compat
-from ..step.reducers.core import Reducer
-from ..step.reducers.device import DeviceReducer
-from ..step.reducers.host import HostReducer
+from ..step.base import Step
 from .profiling import profiled
 
 
@@ -24,15 +22,14 @@ class Sender(Protocol):
     @property
     def group(self) -> Group: ...
 
+    @property
+    def step(self) -> Step: ...
+
     def envelope(self, direction: Direction) -> Envelope: ...
 
 
-def plain_reducer(like: Tensor) -> Reducer:
-    return (HostReducer if like.is_cpu else DeviceReducer)(like.dtype)
-
-
 def _sum_over_group(first: Tensor, second: Tensor, sender: Sender, direction: Direction) -> tuple[Tensor, Tensor]:
-    sums = plain_reducer(first).sum_over_group(sender.envelope(direction), GradientSums(first, second))
+    sums = sender.step.add_up(sender.envelope(direction), GradientSums(first, second))
     return sums[0].to(first.dtype, copy=True), sums[1].to(first.dtype, copy=True)
 
 

@@ -38,19 +38,19 @@ class History:
         """Those of one channel that this rank has put into the running statistics."""
         return self._unmasked + sum(int(count.cpu()) for count in self._under_masks.values())
 
-    def add_batch(self, positions: int, mask: Tensor | None, ranks: int) -> None:
-        """It has no `ranks` inside `unsynced()`."""
+    def add_batch(self, positions: int, mask: Tensor | None, ranks: int) -> Tensor | None:
+        """It has no `ranks` inside `unsynced()`. With a mask, the step is to add its count to the result."""
         self.trained_at = _clock.now = _clock.now + 1
         ddp = compat.running_ddp()
         if ranks and ddp is not None and (self._ddp is None or self._ddp() is not ddp):
             self._ddp, self.broadcast, self.ranks = weakref.ref(ddp), broadcast_of(ddp), ranks
         if mask is None:
             self._unmasked += positions
-            return
+            return None
         if mask.device not in self._under_masks:
             with torch.inference_mode(False):
                 self._under_masks[mask.device] = torch.zeros((), dtype=torch.int64, device=mask.device)
-        self._under_masks[mask.device].add_(mask.sum())  # in place, which a CUDA graph can replay
+        return self._under_masks[mask.device]
 
     def switch(self, training: bool) -> None:
         """The layer has changed to this mode."""

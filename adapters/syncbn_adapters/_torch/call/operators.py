@@ -14,7 +14,7 @@ extension. Each rank compiles for its own sizes, and a compiler may drop, merge,
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,12 +22,12 @@ from torch import Tensor
 
 from syncbn_core import GradientSums
 from syncbn_core.message import Direction
+from syncbn_core.moments import CentredSums
 
 from ..common import compat
 from ..common.inputs import STATISTICS_ROWS, Inputs, Running, Statistics
 from ..common.layout import dense_strides, working_dtype
-from ..step.passes.traced import KnownMoments
-from ..step.tensor import TensorStep
+from ..step.passes.portable import count_of
 from .modes import Absence, Masking, innermost, open_blocks
 from .profiling import profiled
 from .record import CallRecord, begin
@@ -77,7 +77,7 @@ def _statistics(
     needs_grad: bool,
     training: bool,
     may_sync: bool,
-    known: KnownMoments | None = None,
+    sums: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     running = None
     if running_mean is not None and running_var is not None:
@@ -87,11 +87,11 @@ def _statistics(
     record.synced &= may_sync
     envelope, inputs = record.prepare_forward(inputs, needs_grad)
     step, where = record.step, (record.group, record.state.identity, "forward")
-    if known is None:
-        rows = step.as_rows(profiled(step.forward, *where)(envelope, inputs, False)[1])
+    if sums is None:
+        statistics = profiled(step.forward, *where)(envelope, inputs, False)[1]
     else:
-        rows = profiled(cast(TensorStep, step).reducer.reduce_moments, *where)(envelope, known, inputs)
-    return rows.to(working_dtype(x), copy=True), receipt_of(record)
+        statistics = profiled(step.merge, *where)(envelope, inputs, CentredSums(count_of(x, mask), *sums.unbind()))
+    return step.as_rows(statistics).to(working_dtype(x), copy=True), receipt_of(record)
 
 
 def receipt_of(record: CallRecord) -> Tensor:
@@ -102,7 +102,7 @@ def receipt_of(record: CallRecord) -> Tensor:
 
 
 def _merge(moments: Tensor, shape: list[int], dtype: torch.dtype, *call: Any) -> tuple[Tensor, Tensor]:
-    return _statistics(_without_values(moments, shape, dtype), *call, known=KnownMoments(moments))  # type: ignore[misc]
+    return _statistics(_without_values(moments, shape, dtype), *call, sums=moments)  # type: ignore[misc]
 
 
 def _checked(mean: Tensor, ticket: Tensor) -> Tensor:
@@ -148,15 +148,11 @@ def _backward(dy: Tensor, x: Tensor, after: Any, needs: list[bool], rows: Tensor
 def _reduce(sums: Tensor, shape: list[int], dtype: torch.dtype, after: Any, needs: list[bool], *rest: Any) -> Any:
     """In place of the input's gradient it gives its factors, `mean_dy` and `slope`."""
     rows, receipt, weight, bias, mask = rest
-    record = resume(receipt, Inputs(_without_values(sums, shape, dtype), weight, bias, None, mask, None))
-    reduce = cast(TensorStep, record.step).reducer.reduce_gradients
-    factors, dweight, dbias = profiled(reduce, record.group, record.state.identity, "backward")(
-        record.envelope(Direction.BACKWARD) if needs[0] else None,
-        GradientSums(*sums.clone(memory_format=torch.contiguous_format)),  # a reducer may write over them
-        Statistics(*rows.contiguous()),
-        weight if needs[1] else None,
-        bias if needs[2] else None,
-    )
+    inputs = Inputs(_without_values(sums, shape, dtype), weight, bias, None, mask, None)
+    record = resume(receipt, inputs)
+    merge = profiled(record.step.merge_gradients, record.group, record.state.identity, "backward")
+    envelope = record.envelope(Direction.BACKWARD) if needs[0] else None
+    factors, dweight, dbias = merge(envelope, inputs, rows, GradientSums(*sums.unbind()), needs)
     return _results(factors and torch.stack(factors[1:]).to(sums.dtype), dweight, dbias, receipt)
 
 

@@ -44,6 +44,7 @@ class CallRecord:
     moved = False  # whether its batch has entered the running statistics
     activation: Activation | None  # the layer's own
     eps: float
+    plan: Plan
     step: Step
     width: int
     group: Group  # one of this rank alone, if the call does not synchronise
@@ -72,8 +73,9 @@ class CallRecord:
         state, first, running = self.state, self.first, inputs.running
         plan, identity = state.plan(inputs), state.identity
         moves = running is not None and running.momentum != 0
-        if running is not None:
-            check_momentum(identity, running.momentum)  # a schedule may have set it
+        if running is not None and running.momentum is not state.checked_momentum:  # a schedule may have set it
+            check_momentum(identity, running.momentum)
+            state.checked_momentum = running.momentum if type(running.momentum) is float else None
         if first is not None and first.number is not None and first.synced == self.synced:
             self.number = first.number
         else:
@@ -86,11 +88,13 @@ class CallRecord:
         self.follow(plan, inputs)
         if moves:
             (first or self).moved = True
-            state.history.add_batch(plan.positions, inputs.mask, len(self.group.ranks) * self.synced)
+            values_seen = state.history.add_batch(plan.positions, inputs.mask, len(self.group.ranks) * self.synced)
+            inputs = inputs if values_seen is None else inputs._replace(values_seen=values_seen)
         return self.group.envelope(identity, directions[self.is_repeat], needs_grad, plan.width, self.number), inputs
 
     def follow(self, plan: Plan, inputs: Inputs) -> None:
-        self.step, self.width, self.activation, self.eps = plan.step, plan.width, inputs.activation, inputs.eps
+        self.plan, self.step, self.width = plan, plan.step, plan.width
+        self.activation, self.eps = inputs.activation, inputs.eps
         self.group = (plan.group or self.state.join(plan)) if self.synced else self.state.solo
 
     def envelope(self, direction: Direction) -> Envelope:

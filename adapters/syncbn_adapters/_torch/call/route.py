@@ -22,7 +22,7 @@ if compat.CAN_COMPILE:
 
 
 def route(record: CallRecord, inputs: Inputs) -> Tensor:
-    x, weight, bias, residual, mask, activation, running, eps, training = inputs
+    x, weight, bias, residual, mask, activation, running, eps, training, _ = inputs
     compiling = compat.is_compiling()
     tracing = not compiling and compat.is_tracing()
     is_bare = training and residual is None and not (tracing or compiling or record.in_graph) and type(x) is Tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import sys
@@ -27,6 +28,7 @@ from ..common.checks import check_inputs
 from ..common.inputs import Inputs, Running
 from ..common.layout import kind_of
 from ..fuse.fusion import Fusion
+from ..fuse.passes import OutputPasses
 from ..step.base import Step
 from ..step.choose import check_available, choose_step
 from .checkpoints import Span
@@ -43,12 +45,13 @@ before_next_plan: list[Callable[[World | None], None]] = []  # each is called on
 class Plan:
     """What is worked out once for each kind of inputs: that they pass the checks, their step and their group."""
 
-    __slots__ = ("device", "group", "positions", "step", "width", "world")
-
-    def __init__(self, step: Step, world: World | None, x: Tensor) -> None:
-        self.step, self.world, self.device = step, world, x.device
-        self.width, self.positions = x.shape[1], x.numel() // x.shape[1]
+    def __init__(self, step: Step, world: World | None, device: torch.device, width: int, positions: int) -> None:
+        self.step, self.world, self.device, self.width, self.positions = step, world, device, width, positions
         self.group: Group | None = None  # until a call synchronises, since finding it may take every rank
+
+    @functools.cached_property
+    def output_passes(self) -> OutputPasses:
+        return OutputPasses.of(self.step)
 
 
 @dataclass(eq=False)
@@ -72,6 +75,7 @@ class LayerState:
         self.observer: Callable[[Tensor, Tensor | None, Running], None] | None = None  # while `recalibrate` runs
         self.masked_as: dict[tuple[int, int], Identity] = {}  # in each open `masked` block
         self.was_masked = False
+        self.checked_momentum: float | None = None
         # All that there is to go by under a checkpoint wrapper that hides its calls.
         self.latest_moved: bool | None = None
         self.latest_spans: Sequence[Span] = ()
@@ -100,14 +104,19 @@ class LayerState:
             raise
         plan, world = self._plans.get(kind), self.runtime.world()
         if plan is None or plan.world is not world or (plan.group is not None and plan.group.is_closed):
-            check_inputs(self.identity, inputs)
-            self.note_use(inputs)
+            plan = self._make_plan(inputs, world)
             while before_next_plan:
                 before_next_plan.pop()(world)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[kind] = Plan(choose_step(self.request.settings.kernels, inputs), world, inputs.x)
+            self._plans[kind] = plan
         return plan
+
+    def _make_plan(self, inputs: Inputs, world: World | None) -> Plan:
+        check_inputs(self.identity, inputs)
+        self.note_use(inputs)
+        x, step = inputs.x, choose_step(self.request.settings.kernels, inputs)
+        return Plan(step, world, x.device, x.shape[1], x.numel() // x.shape[1])
 
     def note_use(self, inputs: Inputs) -> None:
         self.seen.add(inputs.x.dim() if inputs.mask is None and inputs.residual is None else None)

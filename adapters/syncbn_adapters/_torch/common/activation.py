@@ -1,4 +1,7 @@
-"""The activations that a layer can take in, in torch's operations. `_native/kernels/activations.h` has them in C."""
+"""The activations that a layer can take in, in torch's operations.
+
+`_native/kernels/activations.h` has them in C, and `step/cuda/activations.cu` in CUDA.
+"""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ def is_dtensor(tensor: object) -> bool:
 
 def check_inputs(layer: Identity, inputs: Inputs) -> None:
     """As in torch, the layer is as wide as its tensors, whatever `num_features` says."""
-    x, weight, bias, residual, mask, activation, running, eps, _ = inputs
+    x, weight, bias, residual, mask, activation, running, eps, _, _ = inputs
     if not isinstance(x, Tensor):
         raise TypeError(f"{layer} got a {type(x).__name__}, not a tensor; convert it with torch.as_tensor()")
     if x.is_nested:

@@ -214,8 +214,7 @@ def is_under_a_transform() -> bool:
     return is_under_functorch() or forward_ad._current_level >= 0
 
 
-def is_profiling() -> bool:
-    return profiler._is_profiler_enabled
+is_profiling: Callable[[], bool] = functools.partial(getattr, profiler, "_is_profiler_enabled")
 
 
 def is_exporting() -> bool:
@@ -395,16 +394,12 @@ def _slot_names(kind: type) -> list[str]:
 # ---- CUDA, tried on a GPU with torch 2.11
 
 
-def cuda_getters() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """Of the current device, and of the address of a device's current stream. The public ones build objects."""
-    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+def cuda_getters() -> tuple[Callable[[], int], Callable[[int], int], Callable[[], bool]]:
+    """Of the current device, of the address of a device's current stream, and of whether that is being captured.
 
-
-@functools.cache
-def has_one_pass_backward() -> bool:
-    """Its signature has changed before."""
-    arguments = torch.ops.aten.batch_norm_backward_elemt.default._schema.arguments
-    return [argument.name for argument in arguments[5:]] == ["sum_dy", "sum_dy_xmu", "count"]
+    The public ones build objects.
+    """
+    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, torch._C._cuda_isCurrentStreamCapturing
 
 
 # ---- torch.distributed

@@ -32,6 +32,7 @@ class Inputs(NamedTuple):
     running: Running | None = None
     eps: float = 0.0
     training: bool = True  # if false it uses `running`, or without that this rank's batch
+    values_seen: Tensor | None = None  # to which a step adds those of a channel that its mask keeps
 
 
 def replaced(inputs: Inputs, **changes: Any) -> Inputs:

@@ -19,7 +19,7 @@ if extension is not None and hasattr(Tensor, "__dlpack_c_exchange_api__"):  # fr
 
 def kind_of(inputs: Inputs) -> object:
     """All that the checks and the choice of a step depend on. `.to()` and FSDP change a tensor in place."""
-    x, weight, bias, residual, mask, _, running, eps, _ = inputs
+    x, weight, bias, residual, mask, _, running, eps, _, _ = inputs
     mean, var, counter, _ = running or (None, None, None, None)
     tensors = x, weight, bias, residual, mask, mean, var, counter
     quickly = extension.signature(*tensors) if extension is not None and (x.is_cpu or x.is_cuda) else None
@@ -98,6 +98,8 @@ class Dense:
         self.fits_input = self._fits(x)
         if self.fits_input:
             self._strides = x.stride()
+        # The extension's signature of two tensors that need no arranging, which is quicker to compare.
+        self.usual_pair = (self.fits_input and extension is not None and extension.signature(x, x)) or b""
 
     def arrange(self, *tensors: Tensor) -> list[Tensor]:
         """Each as it is if it has this layout, and otherwise a copy that has."""
@@ -114,6 +116,12 @@ class Dense:
         """The stride of an axis of size one means nothing."""
         alike = (size == 1 or own == wanted for size, own, wanted in zip(tensor.shape, tensor.stride(), self._strides))
         return tensor.dtype is self._dtype and holds_its_values(tensor) and all(alike)
+
+
+def dense_mask(mask: Tensor) -> Tensor:
+    if holds_its_values(mask):
+        return mask.contiguous()
+    return torch.empty(mask.shape, dtype=torch.bool, device=mask.device).copy_(mask)
 
 
 def laid_out_like(x: Tensor, result: Tensor) -> Tensor:

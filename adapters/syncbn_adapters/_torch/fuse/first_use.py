@@ -122,7 +122,7 @@ class Output(_Unused):
         """C++ and TorchScript can write to it and leave no other trace."""
         source = self._source
         assert self._made_from is not None
-        return self._is_marked or not source.step.differs(source.inputs(*self._made_from), source.statistics, z)
+        return self._is_marked or not source.passes.differs(source.inputs(*self._made_from), source.statistics, z)
 
     def _recipe(self, tensor: Tensor, activation: Activation | None) -> Recipe | None:
         recipe = recipe_of(self._source, None, activation)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..common import compat
 from ..common.activation import Activation, activate, pull_back
-from .source import Source
+from .source import Source, stream_of
 from .watched import OnNextUse
 
 
@@ -29,7 +29,7 @@ class Call(Protocol):
 
 def join(source: Source, call: Call, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
     source.joined, source.deferred, call.may_join_again = activation, {}, True
-    placeholder = _carry(z, (source.step.hollow_like(z),))
+    placeholder = _carry(z, (source.passes.hollow_like(z),))
     y = _join(z, (source, placeholder, in_place))
     if not in_place:
         source.output = weakref.ref(z), compat.version(z)
@@ -78,7 +78,7 @@ class JoinedActivation(torch.autograd.Function):
         ctx.save_for_backward(placeholder)  # a checkpoint goes by their order, and its recomputation may not join
         if in_place:
             ctx.mark_dirty(z)
-        y: Tensor = ctx.source.step.activate(z, ctx.source.joined, in_place)
+        y: Tensor = ctx.source.passes.activate(z, ctx.source.joined, in_place)
         return y
 
     @staticmethod
@@ -89,7 +89,8 @@ class JoinedActivation(torch.autograd.Function):
         activation, z = source.joined, _input_if_there(source, saved)
         assert activation is not None
         # A device's streams are kept in order only for the gradients that autograd carries.
-        if z is None and not source.is_seen and dy.is_cpu and not torch.is_grad_enabled():
+        is_in_order = source.stream is not None and source.stream == stream_of(dy)
+        if z is None and not source.is_seen and is_in_order and not torch.is_grad_enabled():
             source.deferred[compat.current_backward()] = dy
             return None, None
         if z is None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..common import compat
-from ..common.activation import Activation, activate
+from ..common.activation import Activation
 from ..common.inputs import Inputs, replaced
 from ..common.layout import working_dtype
 from ..common.padding import Padding
@@ -37,11 +37,11 @@ class Recipe:
     ) -> None:
         assert source.held is not None
         x, mask, self._versions = source.held
-        self._layer, self._fusion, self._step = source.layer, source.fusion, source.step
+        self._layer, self._fusion, self._passes = source.layer, source.fusion, source.passes
         self._inputs, self._statistics = source.inputs(x, mask), source.statistics
         self._addend, self._activation = addend, activation
         if isinstance(addend, Tensor):  # which the backward pass may have no other use for
-            self._addend_was = compat.version(addend), self._step.checksum(addend)
+            self._addend_was = compat.version(addend), self._passes.checksum(addend)
         self.depth: int = 1 + addend.depth if isinstance(addend, Recipe) else 1
         # Forward took them one by one, rounding each, and after a sum it took torch's activation.
         is_torchs = addend is not None and activation is not None and activation.is_curved
@@ -53,7 +53,7 @@ class Recipe:
         return twin
 
     def describe(self, tensor: Tensor) -> None:
-        self.mark, self._checksum = mark_of(tensor), self._step.checksum(tensor)
+        self.mark, self._checksum = mark_of(tensor), self._passes.checksum(tensor)
 
     def keeper(self, version: int) -> Callable[[Tensor], None]:
         """What to call if the program goes on using the tensor. A write to it then shows, as if torch had saved it."""
@@ -68,18 +68,18 @@ class Recipe:
     def begins_with(self, total: Tensor, residual: Tensor) -> bool:
         """Whether this is what the activation would be given."""
         inputs = replaced(self._inputs, residual=residual.detach())
-        return self._rules_out(self._step.differs(inputs, self._statistics, total), total)
+        return self._rules_out(self._passes.differs(inputs, self._statistics, total), total)
 
     def has_values_of(self, tensor: Tensor, padding: Padding | None = None) -> bool:
         """A write through `.data` or a pointer leaves no other trace."""
-        checksum = self._step.checksum(tensor) if padding is None else self._step.checksum_within(tensor, padding)
+        checksum = self._passes.checksum(tensor) if padding is None else self._passes.checksum_within(tensor, padding)
         return self._rules_out(checksum != self._checksum, tensor)
 
     def _rules_out(self, differs: bool | Tensor, tensor: Tensor) -> bool:
         """Whether there is no difference, or any that there is will be found before the recipe is used."""
         fusion = self._fusion
         if isinstance(differs, Tensor):
-            differs = differs.any()
+            differs = differs.any() if differs.dim() else differs
             if tensor.is_cuda and fusion.has_stepped and not fusion.was_written_to:  # an answer now would stall it
                 answer, done = differs.to("cpu", non_blocking=True), torch.cuda.Event()
                 done.record(torch.cuda.current_stream(tensor.device))
@@ -95,7 +95,7 @@ class Recipe:
 
         @compat.never_compiled
         def unpack(_: None) -> Tensor:
-            made = self._take() if padding is None else self._step.pad(self._take(), padding)
+            made = self._take() if padding is None else self._passes.pad(self._take(), padding)
             return made if (made.shape, made.stride(), 0) == view else made.as_strided(*view)
 
         self._add_taker()
@@ -114,16 +114,11 @@ class Recipe:
 
     def _make(self) -> Tensor:
         self._check()
-        step, inputs, activation = self._step, self._inputs, self._activation
         addend = self._addend._take() if isinstance(self._addend, Recipe) else self._addend
-        if self._in_one_pass:
-            return step.normalize(
-                Inputs(inputs.x, None, inputs.bias, addend, inputs.mask, activation), self._statistics
-            )
-        z = step.normalize(inputs, self._statistics)
-        if addend is None:
-            return z if activation is None else step.activate(z, activation, True)
-        return z.add_(addend) if activation is None else activate(z.add_(addend), *activation, True)
+        inputs = Inputs(self._inputs.x, None, self._inputs.bias, addend, self._inputs.mask, self._activation)
+        return (self._passes.step.apply if self._in_one_pass else self._passes.apply_one_by_one)(
+            inputs, self._statistics
+        )
 
     def _check(self) -> None:
         if self._versions != versions_of(self._inputs.x, self._inputs.mask):
@@ -131,7 +126,7 @@ class Recipe:
         if isinstance(addend := self._addend, Tensor):
             version, checksum = self._addend_was
             self._refuse_if(compat.version(addend) != version)
-            differs = self._step.checksum(addend) != checksum
+            differs = self._passes.checksum(addend) != checksum
             if isinstance(differs, Tensor) and differs.is_cuda and compat.current_backward() != compat.NO_BACKWARD:
                 compat.after_backward(functools.partial(self._refuse_if, differs))  # an answer now would stall it
             else:

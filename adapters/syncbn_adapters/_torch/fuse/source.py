@@ -12,8 +12,9 @@ from syncbn_core.message import Identity
 from ..common import compat
 from ..common.activation import Activation
 from ..common.inputs import Inputs
-from ..step.base import Kept, Step
+from ..step.base import Kept
 from .fusion import Fusion
+from .passes import OutputPasses
 
 
 class Source:
@@ -35,8 +36,9 @@ class Source:
 
     _unpacked: tuple[int, tuple[Any, ...]] | None = None
 
-    def __init__(self, layer: Identity, fusion: Fusion, step: Step) -> None:
-        self.layer, self.fusion, self.step = layer, fusion, step
+    def __init__(self, layer: Identity, fusion: Fusion, passes: OutputPasses, x: Tensor) -> None:
+        self.layer, self.fusion, self.passes = layer, fusion, passes
+        self.stream = stream_of(x)
 
     def saved_tensors(self, node: Any) -> tuple[Any, ...]:
         """For the layer's backward pass, which is the last to need them."""
@@ -60,11 +62,16 @@ class Source:
         return saved
 
     def inputs(self, x: Tensor, mask: Tensor | None) -> Inputs:
-        """From which the step's `normalize` makes the layer's own output."""
+        """From which the step's `apply` makes the layer's own output."""
         return Inputs(x.detach(), None, self.shift, None, mask, None)
 
     def output_again(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return self.step.normalize(self.inputs(x, mask), self.statistics)
+        return self.passes.step.apply(self.inputs(x, mask), self.statistics)
+
+
+def stream_of(tensor: Tensor) -> int | None:
+    """The current one of its device, where that is known. The host has just one."""
+    return compat.cuda_getters()[1](tensor.get_device()) if tensor.is_cuda else 0 if tensor.is_cpu else None
 
 
 def versions_of(x: Tensor, mask: Tensor | None) -> list[int]:

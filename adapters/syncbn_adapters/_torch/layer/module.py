@@ -83,7 +83,7 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
         if isinstance(input, Proxy):
             return cast(Tensor, record_call(self, (input,), {"mask": mask, "residual": residual}))
         compat.check_input_dim(self, input)
-        state, training = self._syncbn, pools_in_its_mode(self)
+        state, training = self._syncbn, self.training or pools_in_its_mode(self)
         weight, bias, mean, var, counter = compat.tensors_of(self)
         running = None
         if (self.track_running_stats or not training) and mean is not None and var is not None:

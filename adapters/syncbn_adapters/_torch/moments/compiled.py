@@ -34,13 +34,13 @@ def place_of_caller(*who: Any) -> int:
 def _merge(
     sums: Tensor, turn: Tensor, caller: int, shape: list[int], needs_grad: bool, may_sync: bool
 ) -> tuple[Tensor, Tensor]:
-    record = operators.begin_in_graph(_find_caller(*_callers[caller]).state(shape), as_inputs(sums, sums.shape[1]))
+    record = operators.begin_in_graph(_find_caller(*_callers[caller]).state(shape), as_inputs(sums))
     record.synced &= may_sync
     return merge(record, sums, needs_grad), operators.receipt_of(record)
 
 
 def _add_up(upstream: Tensor, after: Tensor | None, receipt: Tensor) -> tuple[Tensor, Tensor]:
-    record = operators.resume(receipt, as_inputs(upstream, upstream.shape[1]))
+    record = operators.resume(receipt, as_inputs(upstream))
     with torch.no_grad():
         return add_up(record, upstream).clone(), torch.empty_like(receipt)
 

@@ -14,22 +14,30 @@ import torch
 from torch import Tensor
 
 from syncbn_core import Moments
-from syncbn_core.collective import Runtime, UsersGroup
+from syncbn_core.collective import Runtime, UsersGroup, World
 from syncbn_core.message import MOMENTS_PREFIX, Direction
+from syncbn_core.moments import CentredSums
 from syncbn_core.scope import Scope
 from syncbn_core.settings import read_settings
 
 from ..call import group_sum
 from ..call.profiling import profiled
 from ..call.record import CallRecord
-from ..call.state import LayerState, describe_group
+from ..call.state import LayerState, Plan, describe_group
 from ..common.inputs import Inputs
 from ..common.layout import has_float64
 from ..layer.module import SyncBatchNorm
-from ..step.passes.traced import moments_of_sums
+from ..step.base import Step
 
 _DIRECTIONS = Direction.MOMENTS, Direction.RECOMPUTED_MOMENTS
 _MOST_IDLE = 512  # states that no graph holds
+
+
+class _State(LayerState):
+    def _make_plan(self, inputs: Inputs, world: World | None) -> Plan:
+        """Only its step's merges are used, and a message has room for three vectors like the rows."""
+        rows = inputs.x
+        return Plan(Step(rows.device, rows.dtype), world, rows.device, 3 * rows.shape[1] // 2 + 1, 0)
 
 
 class _States:
@@ -43,7 +51,7 @@ class _States:
         key = caller, tuple(shape), read_settings()
         state = self._live.get(key)
         if state is None:
-            state = LayerState(caller.runtime, scope=caller.scope, given=caller.given, name=caller.describe(shape))
+            state = _State(caller.runtime, scope=caller.scope, given=caller.given, name=caller.describe(shape))
             state.wrappers, self._live[key] = set(), state
             self._latest.append(state)
         return state
@@ -75,18 +83,17 @@ class Caller(NamedTuple):
         return states.find(self, shape)
 
 
-def as_inputs(like: Tensor, channels: int) -> Inputs:
-    """Those of an empty layer whose message has room for three vectors of this length."""
-    return Inputs(like.new_empty(0, 3 * channels // 2 + 1), None, None, None, None, None)
+def as_inputs(x: Tensor) -> Inputs:
+    return Inputs(x, None, None, None, None, None)
 
 
 def merge(record: CallRecord, sums: Tensor, needs_grad: bool) -> Tensor:
     """From the rows of `take_sums`, the group's means, variances and counts."""
-    envelope, _ = record.prepare_forward(as_inputs(sums, sums.shape[1]), needs_grad, _DIRECTIONS)
-    count, *rows = sums.double() if has_float64(sums) else sums
-    own = group_sum.packed(torch.stack(moments_of_sums(count, *rows)), record.width)
-    run = profiled(group_sum.plain_reducer(sums).merge_by_channel, record.group, record.state.identity, "forward")
-    merged: Moments = run(envelope, own, len(count))
+    envelope, _ = record.prepare_forward(as_inputs(sums), needs_grad, _DIRECTIONS)
+    moments = CentredSums(*(sums.double() if has_float64(sums) else sums)).moments
+    own = group_sum.packed(torch.stack(moments), record.width)
+    run = profiled(record.step.merge_by_channel, record.group, record.state.identity, "forward")
+    merged: Moments = run(envelope, own, sums.shape[1])
     return torch.stack([merged.mean, merged.variance, merged.count]).to(sums.dtype)
 
 

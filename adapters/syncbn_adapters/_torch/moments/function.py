@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from syncbn_core.message import Identity
+from syncbn_core.moments import CentredSums
 from syncbn_core.scope import Scope
 
 from ..call.modes import Absence, Block, Unsynced, innermost, this_thread
@@ -20,7 +20,6 @@ from ..call.stand_in import StandIn, zeros_that_expect_no_gradient
 from ..common import compat
 from ..common.checks import DTYPES, check_transforms, is_dtensor, is_recorded_by_xla
 from ..layer.module import SyncBatchNorm
-from ..step.passes.traced import moments_of_sums
 from .eager import EagerMoments
 from .exchange import Caller, as_inputs
 from .local import Axes, take_sums
@@ -52,7 +51,7 @@ def moments(
     dims, compiling = _checked_dims(dim, x.dim()), compat.is_compiling()
     axes, who = Axes(x, dims, mask), (adapter, scope, process_group, name)
     if (not compiling and compat.is_tracing()) or leaves_this_process(x, compiling):
-        own = moments_of_sums(*take_sums(x, axes))
+        own = CentredSums(*take_sums(x, axes)).moments
         rows = torch.stack([own.mean, own.variance, own.count])
     elif compiling and compat.CAN_COMPILE and not is_recorded_by_xla(x) and _has_a_name(process_group):
         group_name = None if process_group is None else process_group.group_name
@@ -74,7 +73,7 @@ def _eagerly(x: Tensor, mask: Tensor | None, dims: list[int], shape: list[int], 
     state = Caller.of(*who).state(shape)
     if compat.is_under_a_transform():
         check_transforms(state.identity, x)
-    record, blocks = begin(state, as_inputs(x, math.prod(shape)))
+    record, blocks = begin(state, as_inputs(x))
     arguments = x, _nothing(x) if record.absent else mask, dims, record, x.requires_grad and torch.is_grad_enabled()
     with compat.hidden_from_selective_checkpoints():
         rows = EagerMoments.apply(*arguments)

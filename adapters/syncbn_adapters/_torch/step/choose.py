@@ -11,17 +11,10 @@ from ... import _native
 from ..common.inputs import Inputs
 from ..common.layout import is_plain_vector
 from .base import Step
-from .cuda.moments import MomentsKernel
-from .cuda.nvrtc import launcher
-from .cuda_check import kernels_are_right
+from .cuda_check import checked_module
+from .cuda_step import CudaStep
 from .native import NativeStep
 from .passes.aten import AtenPasses
-from .passes.cuda import CudaPasses
-from .passes.portable import PortablePasses
-from .reducers.cuda import CudaReducer
-from .reducers.device import DeviceReducer
-from .reducers.host import HostReducer
-from .tensor import TensorStep
 
 _HAS_EXTENSION = _native.extension is not None
 
@@ -32,29 +25,22 @@ def check_available(choice: str) -> None:
 
 
 def compiles_with_extension(choice: str) -> bool:
-    """Whether a compiled graph leaves the sums over CPU tensors to `choose_step`. If not, that gives a `TensorStep`."""
+    """Whether a compiled graph leaves the sums over CPU tensors to `choose_step`."""
     return choice not in ("aten", "portable") and _HAS_EXTENSION
 
 
 def choose_step(choice: str, inputs: Inputs) -> Step:
     """With the kernel set that SYNCBN_KERNELS asks for, or the next one down that can take these tensors."""
     x = inputs.x
-    suits_torchs_kernels = choice != "portable" and inputs.mask is None and x.numel() > 0
-    suits_our_kernels = choice != "portable" and _are_plain(inputs)
-    if x.is_cpu:
-        if suits_our_kernels and choice != "aten":
-            if _native.extension is not None:
-                return NativeStep(inputs)
+    if choice not in ("aten", "portable") and (x.is_cpu or x.is_cuda) and _are_plain(inputs):
+        if x.is_cuda and checked_module(x.get_device()) is not None:
+            return CudaStep(inputs, checked_module)
+        if x.is_cpu and _native.extension is not None:
+            return NativeStep(inputs)
+        if x.is_cpu:
             _say_what_is_missing()
-        return TensorStep(AtenPasses() if suits_torchs_kernels else PortablePasses(), HostReducer(x.dtype))
-    if not x.is_cuda or choice == "portable" or not kernels_are_right(x.get_device()):
-        return TensorStep(PortablePasses(), DeviceReducer(x.dtype))
-    launch = launcher(x.get_device())
-    kernel = MomentsKernel(x, launch) if launch and suits_torchs_kernels and MomentsKernel.takes(x) else None
-    return TensorStep(
-        CudaPasses(x, kernel) if suits_torchs_kernels else PortablePasses(),
-        CudaReducer(x, launch) if launch and suits_our_kernels else DeviceReducer(x.dtype),
-    )
+    suits_aten = choice != "portable" and (x.is_cpu or x.is_cuda) and inputs.mask is None and x.numel() > 0
+    return Step(x.device, x.dtype, AtenPasses() if suits_aten else None)
 
 
 def _are_plain(inputs: Inputs) -> bool:

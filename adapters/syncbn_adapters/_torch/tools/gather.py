@@ -26,6 +26,7 @@ from ..common.advice import ADVICE
 from ..common.checks import check_transforms, refuse_batched_gradient
 from ..common.layout import holds_its_values
 from ..layer.module import SyncBatchNorm
+from ..step.base import Step
 from ..step.reducers.device_exchange import gather_on_device
 
 
@@ -66,6 +67,7 @@ class _Call(NamedTuple):
     """One that has a backward pass."""
 
     group: Group
+    step: Step
     name: str
     number: int  # among its group's
     width: int
@@ -83,7 +85,13 @@ class _Gather(torch.autograd.Function):
         group.gathers += 1
         assert group.transport is not None
         width = max(len(rows), group.transport.largest_in_step) * tensor.numel() * (1 + rows.is_complex()) // 2 + 1
-        ctx.call = _Call(group, ALLGATHER_PREFIX + envelope.header.label, group.gathers, width)
+        ctx.call = _Call(
+            group,
+            Step(tensor.device, tensor.dtype.to_real()),
+            ALLGATHER_PREFIX + envelope.header.label,
+            group.gathers,
+            width,
+        )
         ctx.save_for_backward(zero)
         return rows, zero
 

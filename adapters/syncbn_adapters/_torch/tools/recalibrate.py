@@ -21,7 +21,7 @@ from ..common.inputs import Running
 from ..common.layout import has_float64
 from ..convert.model import check_model
 from ..layer.module import SyncBatchNorm
-from ..step.passes.portable import PortablePasses
+from ..step.passes.portable import PortablePasses, widened
 from ..step.reducers.host import on_host
 from .gather import share_numbers, whole_job
 from .uneven import Batch, UntilAllDone, outside_loops
@@ -48,7 +48,7 @@ class _Tally:
                 "leave it out"
             )
         with compat.without_subclass_overrides():
-            count, mean, m2 = PortablePasses().moments(x, mask)
+            count, mean, m2 = widened(PortablePasses().sums(x, mask)).moments
         dtype = torch.float64 if has_float64(x) else torch.float32
         count = count.to(dtype) if isinstance(count, Tensor) else torch.full_like(mean[0], count, dtype=dtype)
         self.pending.append(torch.cat([count.reshape(1), mean.to(dtype), m2.to(dtype)]))

@@ -31,17 +31,7 @@ struct Progress {
     unsigned is_busy;
 };
 
-struct Exchange {
-    Line* fault;  // the ranks' boxes follow it
-    Progress* progress;
-    long long rank, ranks, patience;  // the last in nanoseconds
-    const char* message;
-    char* rows;
-    long long bytes;
-    float header[HEADER_WORDS];
-};
-
-#define IN_FLIGHT 16  // loads of each thread, as each takes a microsecond or so
+#define READS 16  // that each thread has in flight, as each takes a microsecond or so
 
 __device__ long long nanoseconds() {
     long long now;
@@ -49,6 +39,7 @@ __device__ long long nanoseconds() {
     return now;
 }
 
+// The boxes follow the fault word.
 __device__ Box& box(const Exchange& a, long long rank) { return ((Box*)(a.fault + 1))[rank]; }
 __device__ Slot& slot(const Exchange& a, long long rank, Round round) { return box(a, rank).slots[round % 2]; }
 
@@ -71,8 +62,7 @@ __device__ bool await(const Exchange& a, Round round, long long peer) {
     }
     __threadfence_system();
     bool is_same = true;
-#pragma unroll
-    for (int word = 0; word < CHECKED_WORDS; word++) is_same &= line.header[word] == a.header[word];
+    EACH(word, CHECKED_WORDS) is_same &= line.header[word] == (float)a.header[word];
     return is_same || fail(a, round, OTHER_CALL, peer);
 }
 
@@ -94,15 +84,13 @@ __device__ void mark_row(const Exchange& a, Round round) {
 
 template <class Word> __device__ void read_rows(const Exchange& a, Round round, long long done, unsigned words) {
     const unsigned total = (a.ranks - 1) * words;
-    for (unsigned first = threadIdx.x; first < total; first += IN_FLIGHT * blockDim.x) {
-        Word loaded[IN_FLIGHT];
-#pragma unroll
-        for (unsigned u = 0; u < IN_FLIGHT; u++) {
+    for (unsigned first = threadIdx.x; first < total; first += READS * blockDim.x) {
+        Word loaded[READS];
+        EACH(u, READS) {
             const unsigned i = first + u * blockDim.x, peer = i / words + (i / words >= a.rank);
             if (i < total) loaded[u] = ((const volatile Word*)slot(a, peer, round).row)[i % words];
         }
-#pragma unroll
-        for (unsigned u = 0; u < IN_FLIGHT; u++) {
+        EACH(u, READS) {
             const unsigned i = first + u * blockDim.x, peer = i / words + (i / words >= a.rank);
             if (i < total) ((Word*)(a.rows + peer * a.bytes + done))[i % words] = loaded[u];
         }
@@ -135,26 +123,30 @@ __device__ void void_rows(const Exchange& a) {
     report.mark = 1;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) gather(Exchange a) {
+// All threads of one block must call it.
+template <bool ANY_ALIGNMENT> __device__ void exchange(const Exchange& a) {
     // Each rank needs one order of exchanges, which graphs that are replayed on two streams do not have.
-    if (!__syncthreads_and(threadIdx.x != 0 || !atomicExch(&a.progress->is_busy, 1u) || fail(a, 0, OVERLAP, a.rank)))
-        return void_rows(a);
+    const bool is_first = threadIdx.x == 0;
+    const bool has_turn = __syncthreads_and(!is_first || !atomicExch(&a.progress->is_busy, 1u) || fail(a, 0, OVERLAP, a.rank));
     Round round = a.progress->rounds;
     const unsigned long long alignment = (unsigned long long)a.message | (unsigned long long)a.rows | a.bytes;
-    bool has_all = __syncthreads_and(threadIdx.x != 0 || !a.fault->mark);
-    if (has_all && alignment % 8 == 0) has_all = run_rounds<unsigned long long>(a, round);
+    bool has_all = has_turn && __syncthreads_and(!is_first || !a.fault->mark);
+    if (has_all && (!ANY_ALIGNMENT || alignment % 8 == 0)) has_all = run_rounds<unsigned long long>(a, round);
     else if (has_all && alignment % 4 == 0) has_all = run_rounds<unsigned>(a, round);
     else if (has_all) has_all = run_rounds<unsigned char>(a, round);
     if (!has_all) void_rows(a);
-    if (threadIdx.x == 0) {
+    __syncthreads();
+    if (has_turn && is_first) {
         a.progress->rounds = round;
         __threadfence();
         atomicExch(&a.progress->is_busy, 0u);
     }
 }
 
+KERNEL gather(Exchange a) { exchange<true>(a); }
+
 // It takes its turn on the stream, so that the exchanges before it are finished on every rank.
-extern "C" __global__ void __launch_bounds__(THREADS) leave(Exchange a) {
+KERNEL leave(Exchange a) {
     if (threadIdx.x != 0) return;
     fail(a, a.progress->rounds + 1, GONE, a.rank);
     __threadfence_system();

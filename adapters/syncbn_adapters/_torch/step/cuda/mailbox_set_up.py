@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from syncbn_core.collective import Wait
 from syncbn_core.errors import list_ranks
 
 from ...._sync.agreement import send_agreed
@@ -18,7 +17,8 @@ from ...._sync.group import Envelope, Group
 from ...._sync.transports import segment
 from ...._sync.transports.mailbox_memory import ROW_BYTES, MailboxMemory, mailbox_bytes
 from ...common import compat
-from .mailbox import Mailbox, mailbox_launcher, release_old_mailboxes
+from .kernels import common_module
+from .mailbox import Mailbox, release_old_mailboxes
 
 TRIAL_SECONDS = 10.0
 # They fill both slots more than once, with words of each size, so that a stale or a partial read shows.
@@ -80,7 +80,7 @@ def _set_up(envelope: Envelope, device: torch.device) -> str:
     try:
         with votes.on("compile its kernel"):
             release_old_mailboxes()
-            mailbox_launcher(device.index)
+            common_module(device.index)
         memory = _share_memory(group, votes)
         with votes.on("register its memory"):
             mailbox = Mailbox(group, memory, device)
@@ -108,13 +108,11 @@ def _share_memory(group: Group, votes: _Votes) -> MailboxMemory:
 
 
 def _try_out(envelope: Envelope, mailbox: Mailbox, memory: MailboxMemory, device: torch.device) -> None:
-    group = envelope.group
-    wait = Wait(envelope.header, group.rank, group.ranks, TRIAL_SECONDS)
     try:
         for number, length in enumerate(_TRIAL_BYTES):
             sent = np.random.default_rng(number).integers(255, size=(memory.size, length), dtype=np.uint8)
             message = torch.from_numpy(sent[memory.index]).to(device)
-            rows = mailbox.launch(envelope.in_float32.tobytes(), message.new_zeros(sent.shape), message, wait).cpu()
+            rows = mailbox.try_out(envelope, message, TRIAL_SECONDS).cpu()
             if memory.has_failed[0]:
                 raise RuntimeError(f"they did not all arrive within {TRIAL_SECONDS:g} s, or a peer had failed")
             if not np.array_equal(rows.numpy(), sent):

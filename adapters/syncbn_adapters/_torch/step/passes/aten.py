@@ -1,4 +1,4 @@
-"""torch's own fused kernels, for CPUs without the extension. Not for masks or empty batches."""
+"""torch's own fused kernels, for CPU and CUDA where ours cannot be had. Not for masks or empty batches."""
 
 from __future__ import annotations
 
@@ -7,21 +7,23 @@ from typing import final
 import torch
 from torch import Tensor
 
-from syncbn_core import GradientSums, Moments
+from syncbn_core import GradientSums
 from syncbn_core.backward import GradientFactors
+from syncbn_core.moments import CentredSums
 
 from ...common.layout import arranged, is_channels_last, laid_out_like, working_dtype
-from .portable import PortablePasses, beside, refined_mean
+from .portable import PortablePasses, beside, offsets_from
 
 
 @final
 class AtenPasses(PortablePasses):
     kernel_set = "aten"
 
-    def moments(self, x: Tensor, mask: Tensor | None) -> Moments:
+    def sums(self, x: Tensor, mask: Tensor | None) -> CentredSums:
         count = x.numel() // x.shape[1]
         mean, variance = self._mean_and_variance(x, count)
-        return Moments(count, refined_mean(x, None, mean, count), variance * count)
+        offsets = offsets_from(mean, x, None)
+        return CentredSums(count, mean, offsets, variance * count + offsets * offsets / count)
 
     def _mean_and_variance(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
         x = x.to(working_dtype(x))  # half input would give half statistics

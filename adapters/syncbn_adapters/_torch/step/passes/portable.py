@@ -5,29 +5,20 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from syncbn_core import GradientSums, Moments, local_gradient_sums, local_moments
-from syncbn_core.arrays import Channels
+from syncbn_core import GradientSums, local_gradient_sums, local_moments
+from syncbn_core.arrays import Channels, widen
 from syncbn_core.backward import GradientFactors, apply_gradient_factors
-from syncbn_core.moments import local_remainder, scale_and_shift
+from syncbn_core.moments import CentredSums, scale_and_shift
 
 from ...common.layout import has_float64, laid_out_like, working_dtype
-from ..cuda.moments import MomentsKernel
 
 
 class PortablePasses:
     kernel_set = "portable"  # as SYNCBN_KERNELS names it
-    moments_kernel: MomentsKernel | None = None  # which a reducer may launch in place of `moments`
 
-    def moments(self, x: Tensor, mask: Tensor | None) -> Moments:
-        moments = local_moments(x, mask=mask)
-        # As an integer, since float32 stops counting at 2**24.
-        count = x.numel() // x.shape[1] if mask is None else mask.sum()
-        return Moments(count, refined_mean(x, mask, moments.mean, count), moments.m2)
-
-    def remainder(self, x: Tensor, mask: Tensor | None, moments: Moments) -> Tensor:
-        """What the mean of `moments` lacks, on a device without float64."""
-        remainder: Tensor = local_remainder(x.detach(), moments, mask=mask)
-        return remainder
+    def sums(self, x: Tensor, mask: Tensor | None) -> CentredSums:
+        _, mean, m2 = local_moments(x, mask=mask)
+        return CentredSums(count_of(x, mask), mean, offsets_from(mean, x, mask), m2)
 
     def normalize(self, x: Tensor, mask: Tensor | None, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
         """(x - mean) * scale + shift, as a fresh tensor in the dtype and layout of `x`."""
@@ -51,9 +42,20 @@ def beside(x: Tensor, vector: Tensor) -> Tensor:
     return vector if vector.dtype == dtype else vector.to(dtype)
 
 
-def refined_mean(x: Tensor, mask: Tensor | None, mean: Tensor, count: Tensor | int) -> Tensor:
-    """A float32 mean with the digits that it lacks, where the device has float64."""
-    if mean.dtype == torch.float64 or not has_float64(x):
-        return mean
-    refined: Tensor = mean.double() + local_remainder(x, Moments(count, mean, None), mask=mask)
-    return refined
+def count_of(x: Tensor, mask: Tensor | None) -> Tensor | int:
+    """As an integer, since float32 stops counting at 2**24."""
+    return x.numel() // x.shape[1] if mask is None else mask.sum()
+
+
+def offsets_from(mean: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+    """Their sum has the digits that a float32 mean lacks."""
+    if mean.dtype == torch.float64:
+        return torch.zeros_like(mean)
+    channels = Channels(x, 1, mask)
+    offsets: Tensor = channels.sum(channels.keep(widen(x) - channels.spread(mean)))
+    return offsets
+
+
+def widened(sums: CentredSums) -> CentredSums:
+    """As float64, where the device has that."""
+    return CentredSums(sums.count, *(vector.double() for vector in sums[1:])) if has_float64(sums.centre) else sums

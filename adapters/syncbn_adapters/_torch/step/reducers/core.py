@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -13,11 +14,11 @@ from syncbn_core import GradientSums, Moments, merge_moments, reduce_gradient_su
 from syncbn_core.arrays import Array, cast, namespace
 from syncbn_core.backward import GradientFactors, gradient_factors
 from syncbn_core.message import VECTORS, read_gradient_sums, read_moments
-from syncbn_core.moments import cumulative_momentum, inverse_std, is_usable
+from syncbn_core.moments import CentredSums, cumulative_momentum, inverse_std, is_usable
 
 from ...._sync.group import Envelope
 from ...common.inputs import Inputs, Running, Statistics
-from ..passes.portable import PortablePasses
+from ..passes.portable import widened
 
 Reduced = tuple["GradientFactors | None", "Tensor | None", "Tensor | None"]
 
@@ -43,12 +44,12 @@ class Reducer(ABC):
     def _exchange(self, envelope: Envelope, count: Array, first: Array, second: Array) -> Array:
         """The group's messages, one a row, or the one that merges them."""
 
-    def reduce_moments(self, envelope: Envelope, passes: PortablePasses, inputs: Inputs) -> Tensor:
-        """The rows of the group's `Statistics`. It moves the buffers, and runs the first pass itself."""
-        x, weight, _, _, mask, _, running, eps, _ = inputs
-        own = Moments(*self._own(*passes.moments(x, mask)))
+    def reduce_moments(self, envelope: Envelope, sums: CentredSums, inputs: Inputs) -> Tensor:
+        """The rows of the group's `Statistics`. It moves the buffers."""
+        weight, running, eps = inputs.weight, inputs.running, inputs.eps
+        own = Moments(*self._own(*widened(sums).moments))
         with np.errstate(all="ignore"):
-            moments, remainder = self._merge(envelope, own, lambda: passes.remainder(x, mask, own))
+            moments, remainder = self._merge(envelope, own, functools.partial(sums.remainder, own.mean))
             if running is not None:
                 self._move(running, moments)
             mean, xp = moments.mean, namespace(moments.mean)
@@ -64,7 +65,6 @@ class Reducer(ABC):
         return moments, moments.mean - cast(moments.mean, namespace(moments.mean).float32)
 
     def merge_by_channel(self, envelope: Envelope, own: Tensor, channels: int) -> Moments:
-        """`own` is a message's two vectors. End to end they hold each channel's count, then the means, then M2."""
         zero, *vectors = self._own(0, *own)
         xp, is_alone = namespace(vectors[0]), envelope.group.alone
         rows = xp.concatenate(vectors)[None] if is_alone else self._exchange(envelope, zero, *vectors)[:, VECTORS:]

@@ -1,4 +1,4 @@
-"""A checksum of a tensor's bits in ordinary operations, for a step that has no kernel for it.
+"""A checksum of a tensor's bits in ordinary operations, for a device that has no kernel for it.
 
 Each run of words is multiplied by random 64-bit keys and added up, modulo 2**64. A word has 32 bits at most, so an edit
 that knows nothing of the keys leaves a run's sum as it was once in 2**32 times or less.

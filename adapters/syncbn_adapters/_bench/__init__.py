@@ -1,0 +1,1 @@
+"""What `syncbn bench` times, and how. The project's own benchmarks build on the same parts."""

@@ -1,0 +1,143 @@
+"""The passes that `fuse` needs beside a step's own: over an output that exists, or that is being made again."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._native import extension
+from ..common.activation import Activation, activate
+from ..common.inputs import Inputs, Statistics, replaced
+from ..common.layout import dense_mask
+from ..common.padding import Padding, in_memory_order
+from ..step.base import Kept, Step
+from ..step.cuda.kernels import checksum_on_device
+from ..step.cuda_step import CudaStep
+from ..step.native import NativeStep
+from .checksum import checksum
+
+_threads = torch.get_num_threads
+
+
+class OutputPasses:
+    """For the outputs of one step, in torch's operations."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self._hollow: Tensor | None = None
+
+    @staticmethod
+    def of(step: Step) -> OutputPasses:
+        if isinstance(step, NativeStep):
+            return _InTheExtension(step)
+        return _OnCuda(step) if isinstance(step, CudaStep) else OutputPasses(step)
+
+    def hollow_like(self, y: Tensor) -> Tensor:
+        """A tensor that has the shape of an output, but memory for one value."""
+        if self._hollow is None:
+            self._hollow = y.new_empty_strided(y.shape, (0,) * y.dim())
+        return self._hollow
+
+    def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
+        return activate(z, *activation, in_place)
+
+    def apply_one_by_one(self, inputs: Inputs, statistics: Kept) -> Tensor:
+        """As a program did it: the norm, the sum and the activation, each rounded. After a sum, that is torch's."""
+        addend, activation = inputs.residual, inputs.activation
+        z = self.step.apply(replaced(inputs, residual=None, activation=None), statistics)
+        if addend is None:
+            return z if activation is None else self.activate(z, activation, True)
+        return z.add_(addend) if activation is None else activate(z.add_(addend), *activation, True)
+
+    def differs(self, inputs: Inputs, statistics: Kept, z: Tensor) -> bool | Tensor:
+        """Whether `z` is not the output, with the residual added to that as torch would add it."""
+        made, z = self.apply_one_by_one(inputs, statistics), z.detach()
+        return ((made != z) & ((made == made) | (z == z))).any()
+
+    def checksum(self, y: Tensor) -> int | Tensor:
+        """Of a tensor with the shape and dtype of an output."""
+        return checksum(y)
+
+    def checksum_within(self, padded: Tensor, padding: Padding) -> int | Tensor:
+        """That of the tensor inside, if there is nothing but zeros around it."""
+        inner, rims = padded.detach(), []
+        for axis, sides in enumerate(padding.sides):
+            if sides[0] or sides[2]:
+                first, inner, last = inner.split(sides, axis)
+                rims += [first.any(), last.any()]
+        dense = inner.new_empty_strided(inner.shape, padding.inner_strides).copy_(inner)
+        return torch.stack(rims).any() ^ self.checksum(dense)
+
+    def pad(self, y: Tensor, padding: Padding) -> Tensor:
+        padded = torch.constant_pad_nd(y, padding.pad)
+        if padded.stride() == padding.strides:
+            return padded
+        return padded.new_empty_strided(padded.shape, padding.strides).copy_(padded)
+
+
+@final
+class _InTheExtension(OutputPasses):
+    step: NativeStep
+
+    def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
+        y = z if in_place else torch.empty_like(z)
+        extension.normalize(self.step.layout, _threads(), z, None, self._unit_statistics, (y, None, None, activation))
+        return y
+
+    @cached_property
+    def _unit_statistics(self) -> bytearray:
+        rows = Statistics(counts=0, mean=0, invstd=1, scale=1, mean_remainder=0)  # type: ignore[arg-type]
+        return bytearray(np.repeat(np.array(rows, np.float64), self.step.dense.sizes[1]))
+
+    def differs(self, inputs: Inputs, statistics: Kept, z: Tensor) -> bool:
+        step, (x, _, bias, residual, mask) = self.step, inputs[:5]
+        if extension.signature(z, x) != step.dense.usual_pair:
+            z, x = step.dense.arrange(z.detach(), x)
+        mask = mask if mask is None else dense_mask(mask)
+        output = z, bias, residual if residual is None else step.dense.arrange(residual)[0], None
+        return extension.differs(step.layout, _threads(), x, mask, statistics, output)
+
+    def checksum(self, y: Tensor) -> int:
+        if extension.signature(y, y) != self.step.dense.usual_pair:
+            [y] = self.step.dense.arrange(y.detach())
+        return extension.checksum(self.step.layout, _threads(), y, None)
+
+    def checksum_within(self, padded: Tensor, padding: Padding) -> int | Tensor:
+        sides = in_memory_order(padding, self.step.dense.channels_last)
+        if sides is None:
+            return super().checksum_within(padded, padding)
+        return extension.checksum(self.step.layout, _threads(), padded, sides)
+
+    def pad(self, y: Tensor, padding: Padding) -> Tensor:
+        sides = in_memory_order(padding, self.step.dense.channels_last)
+        if sides is None:
+            return super().pad(y, padding)
+        padded = y.new_empty_strided([*map(sum, padding.sides)], padding.strides)
+        extension.pad(self.step.layout, _threads(), y, padded, sides)
+        return padded
+
+
+@final
+class _OnCuda(OutputPasses):
+    step: CudaStep
+
+    def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
+        y = self.step.apply_in_one_launch(Inputs(z, None, None, None, None, activation), None, in_place=in_place)
+        return super().activate(z, activation, in_place) if y is None else y
+
+    def apply_one_by_one(self, inputs: Inputs, statistics: Kept) -> Tensor:
+        activation = inputs.activation
+        if inputs.residual is not None and activation is not None and activation.is_curved:  # ours has other bits
+            return activate(self.apply_one_by_one(replaced(inputs, activation=None), statistics), *activation, True)
+        y = self.step.apply_in_one_launch(inputs, statistics, rounds_each=True)
+        return super().apply_one_by_one(inputs, statistics) if y is None else y
+
+    def differs(self, inputs: Inputs, statistics: Kept, z: Tensor) -> Tensor:
+        return self.checksum(self.apply_one_by_one(inputs, statistics)) != self.checksum(z)
+
+    def checksum(self, y: Tensor) -> Tensor:
+        return checksum_on_device(*self.step.dense.arrange(y.detach()))
