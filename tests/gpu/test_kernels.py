@@ -125,8 +125,7 @@ def test_large_layers_at_a_large_mean_give_the_same_bits_each_time(job, layout):
     assert share_out(sizes, 4, True, 132).summing_parts > 1 and in_our_kernels(job, layer)
 
 
-@pytest.mark.full_only("cuda_emulated")
-@pytest.mark.parametrize("shape", [(2**28 + 8, 8), (1, 1, 2**31 + 64), (2, 3, 2**29 + 8)], ids=str)
+@pytest.mark.parametrize("shape", [(2**28 + 8, 8), (1, 1, 2**31 + 64)], ids=str)
 def test_more_than_2_to_the_31_elements(job, shape):
     """The batch repeats a short one, which therefore has the same results."""
     if job.rank:

@@ -22,7 +22,7 @@ from .._torch.tools.table import as_table
 from .start import run_in_job
 
 PIXELS = 224
-SECONDS = 6.0  # of timed runs, for each of the four kinds of work
+SECONDS = 5.0  # of timed runs, for each of the four kinds of work
 _FEWEST_ROUNDS = 3
 _ROOMY_GPU = 20e9  # bytes
 _MANY_IMAGES = 4, 16, 64  # on CPU, on a small GPU and on a roomy one
@@ -136,7 +136,7 @@ def _to_its_end(run: Run, device: torch.device) -> Callable[[], None]:
 def _in_words(report: dict[str, Any]) -> str:
     ranks, nodes = report["ranks"], report["nodes"]
     facts = {
-        "hardware": report["hardware"] + f", {report['threads']} threads a rank" * (report["device"] == "cpu"),
+        "hardware": report["hardware"] + f", threads a rank: {report['threads']}" * (report["device"] == "cpu"),
         "versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
         "job": f"{report['runtime']}, {ranks} rank{'s' * (ranks > 1)} on {nodes} node{'s' * (nodes > 1)}",
         "group": list_ranks(report["group"]) if len(report["group"]) > 1 else "one rank, so nothing is synchronised",

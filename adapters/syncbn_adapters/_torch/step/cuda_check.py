@@ -17,7 +17,7 @@ from syncbn_core.settings import read_settings
 from ..._sync.group import Envelope, Group
 from ..._sync.transports.runtime import OverRuntime
 from ..common import compat
-from ..common.activation import Activation
+from ..common.activation import Activation, activate
 from ..common.inputs import Inputs, Running, kept_for, replaced
 from .base import Step
 from .cuda.kernels import Kind, Module, checksum_on_device, common_module
@@ -150,11 +150,22 @@ def _results(step: Step, parts: list[Inputs], upstream: list[Tensor]) -> dict[st
         output, residual = kept_for(inputs, step.apply(inputs, statistics))
         needs = [True, True, True, inputs.residual is not None]
         gradients.append(step.backward(backward, replaced(inputs, residual=residual), statistics, output, dy, needs))
+    last = parts[-1]
+    only_activation = Inputs(last.x, None, None, None, None, last.activation)
+    if isinstance(step, CudaStep):  # as `fuse` uses it
+        remade, activated = (
+            step.apply_in_one_launch(last, statistics, True),
+            step.apply_in_one_launch(only_activation, None),
+        )
+    else:
+        remade, activated = y, activate(last.x, *last.activation or ("", 0))
     count, mean, invstd, _, _ = step.as_rows(statistics)
-    running: Any = parts[-1].running
+    running: Any = last.running
     results = {
         "statistics": torch.stack([count.log(), mean, invstd]),
         "outputs": y,
+        "outputs that are made again": remade,
+        "activations": activated,
         "input gradients": gradients[-1][0],
         "residual gradients": gradients[-1][3],
         "weight gradients": sum(of_part[1].double() for of_part in gradients),

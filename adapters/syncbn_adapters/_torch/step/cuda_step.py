@@ -58,12 +58,8 @@ class CudaStep(Step):
         x, weight, bias = inputs[:3]
         super().__init__(x.device, x.dtype)
         self.kernel_set, self.dense = "native", Dense(x)
-        self._find_passes, self._device, self._dtype, self._real = (
-            find_passes,
-            x.get_device(),
-            x.dtype,
-            working_dtype(x),
-        )
+        self._find_passes, self._device = find_passes, x.get_device()
+        self._dtype, self._real = x.dtype, working_dtype(x)
         self._sizes = outer, width, inner = self.dense.sizes if x.numel() else (0, x.shape[1], 1)
         self._width, self._weight_dtype, self._bias_dtype = width, *(getattr(v, "dtype", None) for v in (weight, bias))
         self._message_bytes = 8 * message_length(width)
@@ -231,10 +227,8 @@ class CudaStep(Step):
         x, weight, bias, _, _, _, running, eps, _, values_seen = inputs
         statistics = x.new_empty((STATISTICS_ROWS + 1, self._width), dtype=self._real)
         call.statistics, call.eps = statistics.data_ptr(), eps
-        call.weight, call.bias = (
-            weight if weight is None else weight.data_ptr(),
-            bias if bias is None else bias.data_ptr(),
-        )
+        call.weight = weight if weight is None else weight.data_ptr()
+        call.bias = bias if bias is None else bias.data_ptr()
         if values_seen is not None:
             call.values_seen = values_seen.data_ptr()
         if running is not None:
@@ -269,13 +263,11 @@ class CudaStep(Step):
             scratch = scratches.at_least(nbytes, device, stream, is_captured)
         call.arrivals, call.work = scratch.address, scratch.address + work_at
         call.message = message = scratch.address + ARRIVALS_BYTES
-        call.merged, call.rows = (
-            call.merged or message + message_bytes,
-            message + 2 * message_bytes * (sent is not None),
-        )
+        call.merged = call.merged or message + message_bytes
+        call.rows = message if sent is None else message + 2 * message_bytes
 
         mailbox: Any = sent and sent.group.mailbox
-        if mailbox is not None and mailbox.index != device:
+        if mailbox is not None and mailbox.index != device:  # `_send` copies the message to its device
             mailbox = None
         if sent is not None:
             is_summed = mailbox is None and sent.sums(scratch.memory, self._dtype == torch.float64)
