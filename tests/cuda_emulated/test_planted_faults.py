@@ -102,3 +102,12 @@ def test_the_check_finds_a_fault_and_torchs_operations_serve(job, fault):
     assert len(said) == len(set(said)) and (not said if job.rank else re.search(reason, said[0])), said
     assert torch.equal(torch.get_rng_state(), state)
     assert (job.api.describe(layer).layers[0].kernels == "native") == (job.rank == 1)
+
+
+def test_a_lack_of_memory_in_the_check_is_no_verdict(job):
+    layer, batches = job.layer(scope=1), unequal_batches(job)
+    job.cleanups.enter_context(mock.patch.dict(cuda_check.verdicts, clear=True))
+    with mock.patch.object(cuda_check, "_wave", side_effect=torch.cuda.OutOfMemoryError), pytest.raises(RuntimeError):
+        layer(batches[job.rank].x.cuda())
+    check_step(job, layer, batches, [job.rank])
+    assert job.api.describe(layer).layers[0].kernels == "native"

@@ -159,7 +159,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         this_thread.context = this_thread.device;  // as any call of the CUDA runtime that needs one
         count(TORCH_LAUNCHES);
         for (int device = 0; device < DEVICES; device++)  // a copy may involve both
-            if (device == this_thread.device || view.has_two_devices) demand(OPERATOR, device, this_thread.streams[device]);
+            if (device == this_thread.device || view.has_two_devices)
+                demand(OPERATOR, device, this_thread.streams[device]);
     }
     {
         at::AutoDispatchBelowADInplaceOrView below_autograd;

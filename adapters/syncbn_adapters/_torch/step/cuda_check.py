@@ -40,20 +40,22 @@ def checked_module(device: int, kind: Kind | None = None) -> Module | None:
 
 
 def _load_and_check(device: torch.device, kind: Kind | None) -> Module | None:
-    what = f"syncbn's CUDA kernels{'' if kind is None else f' for {kind}'}"
-    with _apart_from_the_program():
-        try:
+    trouble, module = "cannot be loaded", None
+    try:
+        with _apart_from_the_program():
             module = common_module(device.index) if kind is None else Module(device.index, kind)
-        except (OSError, RuntimeError, AttributeError) as error:  # the last from a driver that lacks a call
-            trouble = f"{what} cannot be loaded on device {device.index}: {error}."
-        else:
-            try:
-                _check_common(device) if kind is None else _check_passes(device, kind, module)
-                return module
-            except RuntimeError as error:
-                trouble = f"{what} failed their check on device {device.index}: {error}. Please report this."
-    warnings.warn(f"{trouble} torch's operations serve instead, which are slower.", stacklevel=2)
-    return None
+            trouble = "failed their check"
+            _check_common(device) if kind is None else _check_passes(device, kind, module)
+    except torch.cuda.OutOfMemoryError:  # which says nothing of the kernels, and a program may try again with less
+        raise
+    except (OSError, RuntimeError, AttributeError) as error:  # the last from a driver that lacks a call
+        warnings.warn(
+            f"syncbn's CUDA kernels{'' if kind is None else f' for {kind}'} {trouble} on device {device.index}: "
+            f"{error}. torch's operations serve instead, which are slower.{' Please report this.' * bool(module)}",
+            stacklevel=2,
+        )
+        return None
+    return module
 
 
 @contextmanager
@@ -153,10 +155,8 @@ def _results(step: Step, parts: list[Inputs], upstream: list[Tensor]) -> dict[st
     last = parts[-1]
     only_activation = Inputs(last.x, None, None, None, None, last.activation)
     if isinstance(step, CudaStep):  # as `fuse` uses it
-        remade, activated = (
-            step.apply_in_one_launch(last, statistics, True),
-            step.apply_in_one_launch(only_activation, None),
-        )
+        remade = step.apply_in_one_launch(last, statistics, rounds_each=True)
+        activated = step.apply_in_one_launch(only_activation, None)
     else:
         remade, activated = y, activate(last.x, *last.activation or ("", 0))
     count, mean, invstd, _, _ = step.as_rows(statistics)

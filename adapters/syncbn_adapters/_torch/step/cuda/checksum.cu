@@ -35,5 +35,6 @@ KERNEL checksum(Call a) {
     }
     unsigned long long* of_all = (unsigned long long*)a.arrivals + 1;
     if (threadIdx.x == 0) atomicAdd(of_all, total);
-    if (is_last_to_arrive(a.arrivals, gridDim.x) && threadIdx.x == 0) *(unsigned long long*)a.result = atomicExch(of_all, 0ull);
+    if (is_last_to_arrive(a.arrivals, gridDim.x) && threadIdx.x == 0)
+        *(unsigned long long*)a.result = atomicExch(of_all, 0ull);
 }

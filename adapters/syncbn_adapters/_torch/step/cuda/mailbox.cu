@@ -5,7 +5,7 @@
 // which each does after reading n. Host memory gets only loads, stores and fences, since PCIe has no atomic addition.
 //
 // A fault ends the mailbox for good, and nobody sends after it. Its word holds the first round that it voids. Whoever
-// sets it has finished the round before, which all have therefore sent. So a device that lags still gets that one right.
+// sets it has finished the round before, which all have therefore sent. So a device that lags still gets that right.
 
 typedef unsigned long long Round;
 
@@ -123,11 +123,12 @@ __device__ void void_rows(const Exchange& a) {
     report.mark = 1;
 }
 
-// All threads of one block must call it.
+// All threads of one block must call it. A layer's message is of whole float64 words, and needs no other alignment.
 template <bool ANY_ALIGNMENT> __device__ void exchange(const Exchange& a) {
     // Each rank needs one order of exchanges, which graphs that are replayed on two streams do not have.
     const bool is_first = threadIdx.x == 0;
-    const bool has_turn = __syncthreads_and(!is_first || !atomicExch(&a.progress->is_busy, 1u) || fail(a, 0, OVERLAP, a.rank));
+    const bool has_turn =
+        __syncthreads_and(!is_first || !atomicExch(&a.progress->is_busy, 1u) || fail(a, 0, OVERLAP, a.rank));
     Round round = a.progress->rounds;
     const unsigned long long alignment = (unsigned long long)a.message | (unsigned long long)a.rows | a.bytes;
     bool has_all = has_turn && __syncthreads_and(!is_first || !a.fault->mark);

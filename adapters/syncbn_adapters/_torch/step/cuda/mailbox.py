@@ -43,10 +43,8 @@ class Mailbox:
         self._latest_streams: dict[bool, Any] = {}  # by whether it was being captured
         self._is_in_use = self._is_leaving = False
         self._progress = torch.zeros(2, dtype=torch.int64, device=device)  # which makes the context current too
-        on_host, on_device = c_void_p(memory.address), c_void_p()
-        check(
-            driver().cuMemHostRegister_v2(on_host, c_size_t(memory.nbytes), _PORTABLE_AND_MAPPED), "cuMemHostRegister"
-        )
+        on_host, on_device, length = c_void_p(memory.address), c_void_p(), c_size_t(memory.nbytes)
+        check(driver().cuMemHostRegister_v2(on_host, length, _PORTABLE_AND_MAPPED), "cuMemHostRegister")
         _registered.append(self)
         check(driver().cuMemHostGetDevicePointer_v2(byref(on_device), on_host, 0), "cuMemHostGetDevicePointer")
         self._fields = on_device.value, self._progress.data_ptr(), memory.index

@@ -60,7 +60,8 @@ KERNEL merge_forward(Call a) {
         means[c] = mean += poison, m2s[c] = m2;
         const double invstd = inverse_std(count, m2, a.eps);
         const double scale = a.weight ? invstd * get(a.weight, a.weight_dtype, c) : invstd;
-        const double remainder = a.real_dtype ? 0 : mean - (float)mean, bias = a.bias ? get(a.bias, a.bias_dtype, c) : 0;
+        const double remainder = a.real_dtype ? 0 : mean - (float)mean;
+        const double bias = a.bias ? get(a.bias, a.bias_dtype, c) : 0;
         const double statistics[] = {count, mean, invstd, scale, remainder, bias};
         EACH(row, BIASES + 1) set(a.statistics, a.real_dtype, row * a.channels + c, statistics[row]);
     }

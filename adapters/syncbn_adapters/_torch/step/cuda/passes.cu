@@ -115,7 +115,8 @@ struct Norm {
     }
 
     __device__ Real dz(const Call& a, const Loads& loads, int u, int v) const {
-        return pull_back(loads.dy[u][v], HAS_EXTRAS && a.y ? loads.extra[u][v] : z(a, loads, u, v, false), (Real)a.slope);
+        const Real input = HAS_EXTRAS && a.y ? loads.extra[u][v] : z(a, loads, u, v, false);
+        return pull_back(loads.dy[u][v], input, (Real)a.slope);
     }
 };
 
@@ -166,7 +167,9 @@ struct MomentSums {
 struct GradientSums {
     Real dz[OWNED], centred[OWNED];
 
-    __device__ void add(const GradientSums& other) { EACH(k, OWNED) dz[k] += other.dz[k], centred[k] += other.centred[k]; }
+    __device__ void add(const GradientSums& other) {
+        EACH(k, OWNED) dz[k] += other.dz[k], centred[k] += other.centred[k];
+    }
 };
 
 // Leaves each lane's total in its first level. All threads must call it.
@@ -175,7 +178,8 @@ template <class Sums> __device__ void join_levels(const Place& at, Sums& own) {
 #pragma unroll 1
     for (unsigned half = THREADS / 2; half; half /= 2) {
         if (half >= at.levels) continue;
-        if (at.level >= half && at.level < 2 * half && !at.is_idle()) handed_on[(at.level - half) * at.lanes + at.lane] = own;
+        if (at.level >= half && at.level < 2 * half && !at.is_idle())
+            handed_on[(at.level - half) * at.lanes + at.lane] = own;
         __syncthreads();
         if (at.level < half && at.level + half < at.levels) own.add(handed_on[at.level * at.lanes + at.lane]);
         __syncthreads();
