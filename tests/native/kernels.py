@@ -103,9 +103,9 @@ class Kernels:
         """With a count and an invstd of one, sums pass for factors and for the parameters' gradients."""
         statistics = np.ones((5, x.shape[1]))
         statistics[1], statistics[3] = mean, scale
-        layout = (*x.shape, self.dtype.code, *[FLOAT64.code] * 4)
+        spec = (*x.shape, self.dtype.code, *[FLOAT64.code] * 4)
         mask = None if mask is None else self._place(mask)
-        return layout, self.threads, memory(x), memory(mask), memory(self._place(statistics))
+        return spec, self.threads, memory(x), memory(mask), memory(self._place(statistics))
 
     def _place(self, array):
         return fenced(array) if self.fence else array.copy()

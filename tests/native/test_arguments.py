@@ -12,17 +12,17 @@ from tests.native.arrays import Memory
 from tests.native.kernels import HEADER, peers
 
 SHAPE = (2, 3, 4)
-LAYOUT = (*SHAPE, 0, 0, 0, 0, 0)
-SHARED = ["layout", "threads", "x", "mask", "statistics"]
-OUTPUT = ["y", "bias", "residual", "activation"]
+SPEC = (*SHAPE, 0, 0, 0, 0, 0)
+SHARED = ["spec", "threads", "x", "mask", "statistics"]
+EPILOGUE = ["y", "bias", "residual", "activation"]
 SIGNATURES = {
-    "forward": [*SHARED, "peers", "weight", ["running_mean", "running_var", "counter", "momentum"], "eps", OUTPUT],
-    "normalize": [*SHARED, OUTPUT],
+    "forward": [*SHARED, "peers", "weight", ["running_mean", "running_var", "counter", "momentum"], "eps", EPILOGUE],
+    "normalize": [*SHARED, EPILOGUE],
     "differs": [*SHARED, ["y", "bias", "residual", "no activation"]],
-    "backward": [*SHARED, "peers", OUTPUT, "dy", "dz", "dx", "dweight", "dbias"],
-    "checksum": ["layout", "threads", "padded", "sides"],
-    "pad": ["layout", "threads", "y", "padded", "sides"],
-    "copy_bias": ["layout", "bias", "copy"],
+    "backward": [*SHARED, "peers", EPILOGUE, "dy", "dz", "dx", "dweight", "dbias"],
+    "checksum": ["spec", "threads", "padded", "sides"],
+    "pad": ["spec", "threads", "y", "padded", "sides"],
+    "copy_bias": ["spec", "bias", "copy"],
 }
 TENSORS = {
     **dict.fromkeys(["x", "y", "residual", "dy", "dz", "dx"], (SHAPE, np.float32)),
@@ -32,7 +32,7 @@ TENSORS = {
     "statistics": ((5, 3), np.float64),
     "counter": (1, np.int64),
 }
-PLAIN = {"layout": LAYOUT, "threads": 1, "peers": peers(), "momentum": 0.1, "eps": 1e-5, "activation": ("relu", 0.0)}
+PLAIN = {"spec": SPEC, "threads": 1, "peers": peers(), "momentum": 0.1, "eps": 1e-5, "activation": ("relu", 0.0)}
 PLAIN["sides"] = (0, 2, 0), (1, 3, 0), (0, 4, 2)
 
 
@@ -53,20 +53,20 @@ class Call:
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_bad_layouts(name):
-    call, dtypes = Call(name), LAYOUT[3:]
-    for layout in [None, list(LAYOUT), LAYOUT[:7], (*LAYOUT, 1), (2.0, 3, 4, *dtypes)]:
-        call.refuses(TypeError, "layout", layout=layout)
+def test_bad_specs(name):
+    call, dtypes = Call(name), SPEC[3:]
+    for spec in [None, list(SPEC), SPEC[:7], (*SPEC, 1), (2.0, 3, 4, *dtypes)]:
+        call.refuses(TypeError, "spec", spec=spec)
     wraps_to_the_right_size = (2**62 + 2, 3, 4)
     for sizes in [wraps_to_the_right_size, (-2, 3, -4), (2**64, 3, 4), (2**40, 2**40, 0), (0, 2**61, 0), (2, 0, 4)]:
-        call.refuses(ValueError, "layout", layout=(*sizes, *dtypes))
-    for layout in [(*SHAPE, 4, 0, 0, 0, 0), (*SHAPE, 0, 0, 0, 0, 4), (*SHAPE, -1, 0, 0, 0, 0)]:
-        call.refuses(ValueError, "layout", layout=layout)
+        call.refuses(ValueError, "spec", spec=(*sizes, *dtypes))
+    for spec in [(*SHAPE, 4, 0, 0, 0, 0), (*SHAPE, 0, 0, 0, 0, 4), (*SHAPE, -1, 0, 0, 0, 0)]:
+        call.refuses(ValueError, "spec", spec=spec)
     for threads in [0, -1, 10**6] if "threads" in SIGNATURES[name] else []:
         call.refuses(ValueError, "threads", threads=threads)
     size = {"checksum": 192, "copy_bias": 12}.get(name, 96)  # of the first tensor that it reads
     in_float64 = (*SHAPE, 0, 0, 1, 0, 0) if name == "copy_bias" else (*SHAPE, 1, 0, 0, 0, 0)
-    call.refuses(ValueError, f"{size} bytes, but the layout describes {2 * size}", layout=in_float64)
+    call.refuses(ValueError, f"{size} bytes, but the spec describes {2 * size}", spec=in_float64)
     call.run()
 
 

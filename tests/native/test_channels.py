@@ -37,8 +37,8 @@ def test_the_same_bits_as_numpy(instruction_set, counts, width, dtypes, momentum
 
     # With x at the mean and no upstream gradient, the input gradient is its constant term.
     x, dx, dy = moments.mean.copy(), np.empty(width), np.zeros(width)
-    layout = (1, width, 1, FLOAT64.code, dtypes[0].code, 0, dtypes[1].code, dtypes[2].code)
-    shared = (layout, 1, memory(x), None, memory(statistics), peers(rows))
+    spec = (1, width, 1, FLOAT64.code, dtypes[0].code, 0, dtypes[1].code, dtypes[2].code)
+    shared = (spec, 1, memory(x), None, memory(statistics), peers(rows))
     extension.forward(*shared, memory(stored[0]), (*map(memory, (*stored[1:], counter)), momentum), 1e-5, None)
     extension.backward(*shared, None, memory(dy), None, memory(dx), None, None)
 

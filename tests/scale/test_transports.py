@@ -75,7 +75,7 @@ def test_a_node_without_shared_memory_leaves_the_others_theirs(job):
     ):
         warnings.simplefilter("always")
         check_step(job, layer, unequal_batches(job))
-    assert layer._syncbn.group(job.device).transport.layout.nodes == [(0, 1), (2,), (3,), (4, 5)]
+    assert layer._syncbn.group(job.device).transport.topology.nodes == [(0, 1), (2,), (3,), (4, 5)]
     assert job.share(sum("rank 3 cannot use shared memory" in str(w.message) for w in caught)) == [0, 0, 1, 0, 0, 0]
 
 

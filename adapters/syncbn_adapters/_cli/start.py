@@ -76,7 +76,7 @@ def started(runtime: str, device_type: str) -> Iterator[tuple[Any, torch.device]
         library.init()
         yield adapter, _device(device_type, library.local_rank())
         library.shutdown()
-    elif _join_as_under_torchrun():
+    elif _fill_in_torchruns_variables():
         device = _device(device_type, int(os.environ.get("LOCAL_RANK", "0")))
         backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=backend_limit(read_settings().timeout))
@@ -86,7 +86,7 @@ def started(runtime: str, device_type: str) -> Iterator[tuple[Any, torch.device]
         yield adapter, _device(device_type, 0)
 
 
-def _join_as_under_torchrun() -> bool:
+def _fill_in_torchruns_variables() -> bool:
     """Fill in torchrun's variables from those of srun or mpirun. False if this process is by itself."""
     environ = os.environ
     for rank, size, local_rank in _LAUNCHERS_VARIABLES:

@@ -93,7 +93,7 @@ class SyncBatchNorm(mx.gluon.nn.BatchNorm):  # type: ignore[misc]
         if isinstance(x, mx.nd.NDArray):
             formula_of(self).check_input(self._link.identity, x.shape, x.dtype, self.gamma.shape[0])
             if mx.autograd.is_training() and not self._kwargs["use_global_stats"]:
-                self._link.join()
+                self._link.group()
         return super().forward(x, *args)
 
     def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any, running_mean: Any, running_var: Any) -> Any:

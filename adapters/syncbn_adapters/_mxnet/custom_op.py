@@ -20,7 +20,7 @@ from syncbn_core.scope import Scope
 from syncbn_core.settings import read_settings
 
 from .host import Formula, no_sums, quiet, read, running_moments, write
-from .link import Link, Step
+from .link import Exchanges, Link
 from .mpi import RUNTIME
 
 OP_TYPE = "syncbn_batch_norm"
@@ -50,13 +50,13 @@ class _Operator(mx.operator.CustomOp):  # type: ignore[misc]
         self._link = link
         self._formula = formula
         self._width = shapes[1][0]
-        self._step: Step | None = None
+        self._exchanges: Exchanges | None = None
         self._refusal: Exception | None = None
         # This runs on the user's thread, in program order; forward and backward run on the engine's threads.
         try:
             formula.check_input(link.identity, shapes[0], dtype, self._width)
             if mx.autograd.is_training():
-                self._step = link.begin(self._width, in_program_order=True)
+                self._exchanges = link.begin(self._width, in_program_order=True)
         except Exception as error:
             self._refusal = error
 
@@ -67,10 +67,10 @@ class _Operator(mx.operator.CustomOp):  # type: ignore[misc]
             x, gamma, beta = map(read, in_data)
             self._training = is_train
             if is_train:
-                if self._step is None:  # an executor has bound it
+                if self._exchanges is None:  # an executor has bound it
                     self._link.check_one_context(self, self._context)
-                self._step = self._step or self._link.begin(self._width, in_program_order=False)
-                self._moments = self._step.merge(self._formula.moments(x))
+                self._exchanges = self._exchanges or self._link.begin(self._width, in_program_order=False)
+                self._moments = self._exchanges.merge(self._formula.moments(x))
                 self._formula.update(aux[0], aux[1], self._moments)
             else:
                 self._moments = running_moments(*aux)
@@ -88,7 +88,7 @@ class _Operator(mx.operator.CustomOp):  # type: ignore[misc]
         with _reporting_through(aux[0]), quiet():
             dy, x, gamma = read(out_grad[0]), read(in_data[0]), read(in_data[1])
             local = self._formula.sums(dy, x, self._moments)
-            total = self._step.reduce(local) if self._training and self._step else no_sums(local)
+            total = self._exchanges.reduce(local) if self._training and self._exchanges else no_sums(local)
             gradients = self._formula.gradients(dy, x, gamma, self._moments, local, total)
             for array, gradient, request in zip(in_grad, gradients, req):
                 write(array, gradient, request)

@@ -24,7 +24,7 @@ _ADVICE = Advice(
     other_layers="Gluon numbers layers as they are built; if the ranks build different networks, give this one "
     "a prefix=.",
 )
-_joining = threading.Lock()
+_set_up_lock = threading.Lock()
 
 
 class Link:
@@ -37,20 +37,20 @@ class Link:
         self._parameter = parameter
         self._bound: WeakKeyDictionary[object, object] = WeakKeyDictionary()  # operators that train, and their contexts
 
-    def join(self) -> Group:
+    def group(self) -> Group:
         """Find this rank's group. The first call for each scope is a collective of the whole job."""
         skip = self._request.settings.skip
         # Not list_ctx(), which raises if an executor holds the values instead.
         contexts = getattr(self._parameter, "_ctx_list", None) or ()
         self._check_contexts(len(contexts))
-        with _joining:
+        with _set_up_lock:
             if not skip:
                 RUNTIME.check_not_under_kvstore(self.identity)
             return find_group(RUNTIME, self._request, self.identity)
 
     def check_one_context(self, operator: object, context: object) -> None:
         """For a symbol, whose parameters belong to a Module, which binds it once for each context."""
-        with _joining:
+        with _set_up_lock:
             self._bound[operator] = context
             self._check_contexts(len(set(self._bound.values())))
 
@@ -61,16 +61,16 @@ class Link:
                 "process for each device, or pass all the shards to cross_device_batch_norm()."
             )
 
-    def begin(self, width: int, in_program_order: bool) -> Step:
-        group = self.join()
-        with _joining:
-            return Step(group, self.identity, width, in_program_order)
+    def begin(self, width: int, in_program_order: bool) -> Exchanges:
+        group = self.group()
+        with _set_up_lock:
+            return Exchanges(group, self.identity, width, in_program_order)
 
 
-class Step:
+class Exchanges:
     """The exchanges of one call of a layer: a forward pass, and any backward pass that belongs to it.
 
-    It draws a ticket on the user's thread, and so in program order. Messages pair by ticket, whatever order the engine
+    It takes a number on the user's thread, and so in program order. Messages pair by that number, whatever order the engine
     runs them in, and their headers then show whether all ranks were in the same layer.
     """
 
@@ -80,7 +80,7 @@ class Step:
         # The operator joins the backward pass whether or not its input needs a gradient.
         self._forward = group.envelope(identity, Direction.FORWARD, True, width)
         self._backward = group.envelope(identity, Direction.BACKWARD, True, width)
-        self._ticket = 0 if group.alone else next(self._channel.tickets)
+        self._call_number = 0 if group.alone else next(self._channel.call_numbers)
         self._may_merge = in_program_order
 
     @property
@@ -108,9 +108,9 @@ class Step:
         channel, message = self._channel, write_message(envelope.words, [count], first, second)
         if channel.mailbox.fault is not None:
             raise SyncError(channel.mailbox.fault)
-        by_ticket = OverRuntime(RUNTIME.name, channel.about((self._ticket, envelope.header.direction)))
+        by_number = OverRuntime(RUNTIME.name, channel.about((self._call_number, envelope.header.direction)))
         try:
-            return envelope.exchange(message, transport=by_ticket)
+            return envelope.exchange(message, transport=by_number)
         except SyncError as error:
             channel.mailbox.abandon(str(error))
             raise

@@ -25,7 +25,7 @@ from syncbn_core.collective import Collective, Runtime, UnequalSizes, UsersGroup
 from syncbn_core.message import Header
 from syncbn_core.scope import Ranks
 
-Topic = tuple[int, int]  # a ticket and a direction
+Topic = tuple[int, int]  # a call's number and a direction
 _Address = tuple[int, ...]  # a channel's number, then a topic
 
 _SET_UP: Topic = (0, 0)
@@ -109,7 +109,7 @@ class _Mailbox:
 class Channel(Collective):
     def __init__(self, mailbox: _Mailbox, number: int, ranks: Ranks, rank: int) -> None:
         self.mailbox = mailbox
-        self.tickets = itertools.count(1)
+        self.call_numbers = itertools.count(1)
         self._number = number
         self._ranks = ranks
         self._rank = rank

@@ -14,16 +14,16 @@ class _Tensor(Protocol):
 
 # The activations' sizes as outer, channels, inner; then the dtypes of the activations, weight, bias, running mean and
 # running variance: 0 float32, 1 float64, 2 bfloat16, 3 float16.
-_Layout: TypeAlias = tuple[int, ...]
+_Spec: TypeAlias = tuple[int, ...]
 # The header, the member of a segment that may be tried first, and what to call for any other way or outcome.
 _Peers: TypeAlias = tuple[bytes, _Member | None, Callable[[bytearray], NDArray[np.float64]]]
 _Running: TypeAlias = tuple[_Tensor, _Tensor, _Tensor | None, float | None]  # mean, variance, counter, momentum
 # y, bias, residual, and the activation's name and slope
-_Output: TypeAlias = tuple[_Tensor | None, _Tensor | None, _Tensor | None, tuple[str, float] | None]
+_Epilogue: TypeAlias = tuple[_Tensor | None, _Tensor | None, _Tensor | None, tuple[str, float] | None]
 _Sides: TypeAlias = tuple[tuple[int, int, int], ...]  # of each axis, outermost first: zeros, length, zeros
 
 def forward(
-    layout: _Layout,
+    spec: _Spec,
     threads: int,
     x: _Tensor,
     mask: _Tensor | None,
@@ -32,29 +32,29 @@ def forward(
     weight: _Tensor | None,
     running: _Running | None,
     eps: float,
-    output: _Output | None,
+    epilogue: _Epilogue | None,
     /,
 ) -> None:
     """Write the group's float64 `statistics`, move the buffers and `normalize`. `mask` is boolean, [outer, inner]."""
 
 def normalize(
-    layout: _Layout, threads: int, x: _Tensor, mask: _Tensor | None, statistics: _Tensor | bytearray, output: _Output, /
+    spec: _Spec, threads: int, x: _Tensor, mask: _Tensor | None, statistics: _Tensor | bytearray, epilogue: _Epilogue, /
 ) -> None:
     """y = activation(z), where z is (x - mean) * scale + bias, or zero under the mask, plus the residual."""
 
 def differs(
-    layout: _Layout, threads: int, x: _Tensor, mask: _Tensor | None, statistics: _Tensor | bytearray, output: _Output, /
+    spec: _Spec, threads: int, x: _Tensor, mask: _Tensor | None, statistics: _Tensor | bytearray, epilogue: _Epilogue, /
 ) -> bool:
     """Whether y has other bits than z. That is rounded before the residual is added, as by two operators of torch."""
 
 def backward(
-    layout: _Layout,
+    spec: _Spec,
     threads: int,
     x: _Tensor,
     mask: _Tensor | None,
     statistics: _Tensor | bytearray,
     peers: _Peers | None,
-    output: _Output | None,
+    epilogue: _Epilogue | None,
     dy: _Tensor,
     dz: _Tensor | None,
     dx: _Tensor | None,
@@ -64,17 +64,17 @@ def backward(
 ) -> None:
     """Write the last four. Only `dx` takes an exchange.
 
-    With an activation, `output` is forward's, and `dz` takes the gradient of z; it may be `dy` or `dx` too. A ReLU's
+    With an activation, `epilogue` is forward's, and `dz` takes the gradient of z; it may be `dy` or `dx` too. A ReLU's
     y stands in for z. Without y, z is worked out again.
     """
 
-def checksum(layout: _Layout, threads: int, padded: _Tensor, sides: _Sides | None, /) -> int:
+def checksum(spec: _Spec, threads: int, padded: _Tensor, sides: _Sides | None, /) -> int:
     """63 bits that change with the values or their order, but not with the threads or with zeros around them."""
 
-def pad(layout: _Layout, threads: int, y: _Tensor, padded: _Tensor, sides: _Sides, /) -> None:
+def pad(spec: _Spec, threads: int, y: _Tensor, padded: _Tensor, sides: _Sides, /) -> None:
     """Write `y` with zeros around it."""
 
-def copy_bias(layout: _Layout, bias: _Tensor, copy: _Tensor, /) -> None: ...
+def copy_bias(spec: _Spec, bias: _Tensor, copy: _Tensor, /) -> None: ...
 def use_dlpack(table: object, classes: tuple[type, type], is_neg: Callable[[Any], bool], /) -> None:
     """From now on, read tensors of exactly these classes through their `__dlpack_c_exchange_api__`."""
 

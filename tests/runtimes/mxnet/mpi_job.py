@@ -97,7 +97,7 @@ def scopes_and_flags():
         check_step(net, *make_shards(UNEQUAL), RANK, group)
     with mock.patch.dict(os.environ, SYNCBN_SCOPE="2"):
         stored = pickle.dumps(SyncBatchNorm(WIDTH))
-    assert pickle.loads(stored)._link.join().ranks == pair
+    assert pickle.loads(stored)._link.group().ranks == pair
 
 
 def a_node_runs_ahead_of_the_other():

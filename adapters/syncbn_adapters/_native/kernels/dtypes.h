@@ -82,7 +82,7 @@ enum { RUN_LENGTH = 64 };
 enum { ROW_GROUP = 4 };
 
 /* How many rows of a narrow tile of columns to treat as one, so that vectors are full and loops long. */
-static size_t rows_to_join(const Operands *in, const Tile *tile)
+static size_t rows_at_once(const Operands *in, const Tile *tile)
 {
     size_t width = tile->channels * tile->length;
     if (width != tile->row_stride || in->keep)

@@ -131,7 +131,7 @@ INLINE words TYPED(map_columns_of)(Mapping mapping, bool masked, Operands in, Ti
 
 static TARGET void TYPED(map_columns)(const Operands *in, const Tile *tile, const Affine *affine)
 {
-    size_t joined = rows_to_join(in, tile);
+    size_t joined = rows_at_once(in, tile);
     TYPED(Factors) factors;
     TYPED(column_factors)(&factors, tile, affine, joined);
     report_unlike(affine, FOR_MAPPING(TYPED(map_columns_of), affine, in, *tile, joined, &factors, affine->activation));

@@ -130,7 +130,7 @@ static TARGET __attribute__((noinline)) void TYPED(add_rows)(const Operands *in,
 
 static TARGET void TYPED(sum_columns)(const Operands *in, const Tile *tile, const Sums *sums)
 {
-    size_t joined = rows_to_join(in, tile), rows = tile->rows / joined, stride = tile->row_stride * joined;
+    size_t joined = rows_at_once(in, tile), rows = tile->rows / joined, stride = tile->row_stride * joined;
     size_t width = tile->channels * tile->length * joined, padded = (width + LANES - 1) / LANES * LANES;
     TYPED(ColumnSums) columns;
     if (sums->output) {

@@ -5,7 +5,7 @@
 
 #include "tensors.h"
 
-enum { MOST_THREADS = 4096, LAYOUT_FIELDS = 8 };
+enum { MOST_THREADS = 4096, SPEC_FIELDS = 8 };
 
 static PyObject *data_ptr_name, *nbytes_name;
 
@@ -28,36 +28,36 @@ static bool read_size(PyObject *object, const char *name, size_t *size)
 }
 
 /* An empty axis counts as 1, so that no partial product overflows either. The margin is for a step's own vectors. */
-static bool fits_in_memory(const Plan *plan)
+static bool fits_in_memory(const Dense *dense)
 {
     Py_ssize_t bytes;
-    return plan->channels <= PY_SSIZE_T_MAX >> 20 &&
-           !__builtin_mul_overflow(larger(plan->outer, 1), sizeof(double), &bytes) &&
-           !__builtin_mul_overflow(bytes, plan->channels, &bytes) &&
-           !__builtin_mul_overflow(bytes, larger(plan->inner, 1), &bytes);
+    return dense->channels <= PY_SSIZE_T_MAX >> 20 &&
+           !__builtin_mul_overflow(larger(dense->outer, 1), sizeof(double), &bytes) &&
+           !__builtin_mul_overflow(bytes, dense->channels, &bytes) &&
+           !__builtin_mul_overflow(bytes, larger(dense->inner, 1), &bytes);
 }
 
-bool read_layout(PyObject *object, Py_ssize_t threads, Layout *layout)
+bool read_spec(PyObject *object, Py_ssize_t threads, Spec *spec)
 {
-    if (!PyTuple_Check(object) || PyTuple_Size(object) != LAYOUT_FIELDS) {
-        PyErr_Format(PyExc_TypeError, "the layout must be a tuple of three sizes and five dtypes, not %R", object);
+    if (!PyTuple_Check(object) || PyTuple_Size(object) != SPEC_FIELDS) {
+        PyErr_Format(PyExc_TypeError, "the spec must be a tuple of three sizes and five dtypes, not %R", object);
         return false;
     }
-    size_t fields[LAYOUT_FIELDS];
-    for (Py_ssize_t i = 0; i < LAYOUT_FIELDS; i++) {
-        if (!read_size(PyTuple_GetItem(object, i), "the layout", &fields[i]))
+    size_t fields[SPEC_FIELDS];
+    for (Py_ssize_t i = 0; i < SPEC_FIELDS; i++) {
+        if (!read_size(PyTuple_GetItem(object, i), "the spec", &fields[i]))
             return false;
         if (i >= 3 && fields[i] >= DTYPE_COUNT) {
-            PyErr_Format(PyExc_ValueError, "the layout's dtypes must be 0 to %d, not %zu", DTYPE_COUNT - 1, fields[i]);
+            PyErr_Format(PyExc_ValueError, "the spec's dtypes must be 0 to %d, not %zu", DTYPE_COUNT - 1, fields[i]);
             return false;
         }
     }
-    Plan plan = {(Dtype)fields[3], fields[0], fields[1], fields[2], (size_t)threads, loops_for((Dtype)fields[3])};
-    *layout = (Layout){plan, (Dtype)fields[4], (Dtype)fields[5], (Dtype)fields[6], (Dtype)fields[7]};
+    Dense dense = {(Dtype)fields[3], fields[0], fields[1], fields[2], (size_t)threads, loops_for((Dtype)fields[3])};
+    *spec = (Spec){dense, (Dtype)fields[4], (Dtype)fields[5], (Dtype)fields[6], (Dtype)fields[7]};
     if (threads < 1 || threads > MOST_THREADS)
         PyErr_Format(PyExc_ValueError, "threads must be 1 to %d, not %zd", MOST_THREADS, threads);
-    else if (!plan.channels || !fits_in_memory(&plan))
-        PyErr_Format(PyExc_ValueError, "the layout %R has no channel, or is larger than the address space", object);
+    else if (!dense.channels || !fits_in_memory(&dense))
+        PyErr_Format(PyExc_ValueError, "the spec %R has no channel, or is larger than the address space", object);
     else
         return true;
     return false;
@@ -100,7 +100,7 @@ bool read_tensor(PyObject *object, const char *name, Presence presence, size_t i
         return false;
     *address = (void *)start;
     if (bytes != items * item_bytes)
-        PyErr_Format(PyExc_ValueError, "%s has %zu bytes, but the layout describes %zu", name, bytes, items * item_bytes);
+        PyErr_Format(PyExc_ValueError, "%s has %zu bytes, but the spec describes %zu", name, bytes, items * item_bytes);
     else if (bytes && (!start || start % item_bytes || start > SIZE_MAX - bytes))
         PyErr_Format(PyExc_ValueError, "%s has the address %p, which is null, misaligned or too high", name, *address);
     else
@@ -108,24 +108,24 @@ bool read_tensor(PyObject *object, const char *name, Presence presence, size_t i
     return false;
 }
 
-bool read_output(PyObject *object, const char *name, Presence presence, const Plan *plan, void **address)
+bool read_output(PyObject *object, const char *name, Presence presence, const Dense *dense, void **address)
 {
-    size_t items = plan->outer * plan->channels * plan->inner;
-    return read_tensor(object, name, presence, items, item_bytes(plan->dtype), address);
+    size_t items = dense->outer * dense->channels * dense->inner;
+    return read_tensor(object, name, presence, items, item_bytes(dense->dtype), address);
 }
 
-bool read_input(PyObject *object, const char *name, Presence presence, const Plan *plan, const void **address)
+bool read_input(PyObject *object, const char *name, Presence presence, const Dense *dense, const void **address)
 {
     void *writable;
-    bool valid = read_output(object, name, presence, plan, &writable);
+    bool valid = read_output(object, name, presence, dense, &writable);
     *address = writable;
     return valid;
 }
 
-bool read_vector(PyObject *object, const char *name, const Plan *plan, Dtype dtype, Vector *vector)
+bool read_vector(PyObject *object, const char *name, const Dense *dense, Dtype dtype, Vector *vector)
 {
     vector->dtype = dtype;
-    return read_tensor(object, name, OPTIONAL, plan->channels, item_bytes(dtype), &vector->address);
+    return read_tensor(object, name, OPTIONAL, dense->channels, item_bytes(dtype), &vector->address);
 }
 
 /* Puts an axis around those of `frame`, which is being built from the inside out. */
@@ -150,9 +150,9 @@ static bool add_axis(PyObject *sides, Frame *frame, size_t *inner_bytes, size_t 
     return true;
 }
 
-bool read_padded(PyObject *object, PyObject *sides, const Plan *plan, Frame *frame, void **address)
+bool read_padded(PyObject *object, PyObject *sides, const Dense *dense, Frame *frame, void **address)
 {
-    size_t item = item_bytes(plan->dtype), inner = sides == Py_None ? activation_bytes(plan) : item, whole = inner;
+    size_t item = item_bytes(dense->dtype), inner = sides == Py_None ? activation_bytes(dense) : item, whole = inner;
     frame->axes = 1;
     frame->along[0] = (Axis){0, inner, whole};
     if (sides != Py_None && !PyTuple_Check(sides)) {
@@ -162,9 +162,9 @@ bool read_padded(PyObject *object, PyObject *sides, const Plan *plan, Frame *fra
     for (Py_ssize_t axis = sides == Py_None ? 0 : PyTuple_Size(sides); axis-- > 0;)
         if (!add_axis(PyTuple_GetItem(sides, axis), frame, &inner, &whole))
             return false;
-    if (inner != activation_bytes(plan)) {
-        PyErr_Format(PyExc_ValueError, "the sides have %zu bytes, but the layout describes %zu", inner,
-                     activation_bytes(plan));
+    if (inner != activation_bytes(dense)) {
+        PyErr_Format(PyExc_ValueError, "the sides have %zu bytes, but the spec describes %zu", inner,
+                     activation_bytes(dense));
         return false;
     }
     return read_tensor(object, "padded", REQUIRED, whole / item, item, address);

@@ -14,22 +14,22 @@ typedef struct {
 } Vector;
 
 typedef struct {
-    Plan plan;
+    Dense dense;
     Dtype weight, bias, running_mean, running_var;
-} Layout;
+} Spec;
 
 typedef enum { REQUIRED, OPTIONAL } Presence;
 
-bool read_layout(PyObject *object, Py_ssize_t threads, Layout *layout);
+bool read_spec(PyObject *object, Py_ssize_t threads, Spec *spec);
 
 /* From a bytearray, or anything with `data_ptr()` and `nbytes`. An optional one may be None, which gives NULL. */
 bool read_tensor(PyObject *object, const char *name, Presence presence, size_t items, size_t item_bytes, void **address);
-bool read_input(PyObject *object, const char *name, Presence presence, const Plan *plan, const void **address);
-bool read_output(PyObject *object, const char *name, Presence presence, const Plan *plan, void **address);
-bool read_vector(PyObject *object, const char *name, const Plan *plan, Dtype dtype, Vector *vector);
+bool read_input(PyObject *object, const char *name, Presence presence, const Dense *dense, const void **address);
+bool read_output(PyObject *object, const char *name, Presence presence, const Dense *dense, void **address);
+bool read_vector(PyObject *object, const char *name, const Dense *dense, Dtype dtype, Vector *vector);
 
 /* `sides` has (before, length, after) for each axis of the activations, outermost first. None means no padding. */
-bool read_padded(PyObject *object, PyObject *sides, const Plan *plan, Frame *frame, void **address);
+bool read_padded(PyObject *object, PyObject *sides, const Dense *dense, Frame *frame, void **address);
 
 /* From None or (name, slope). */
 bool read_activation(PyObject *object, Activation *activation);

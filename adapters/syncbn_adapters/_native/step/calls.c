@@ -7,8 +7,8 @@
 #include "reducer.h"
 
 typedef struct {
-    Layout layout;
-    const Plan *plan;
+    Spec spec;
+    const Dense *dense;
     size_t width;
     Peers peers;
     const void *x;
@@ -18,49 +18,49 @@ typedef struct {
     void *keep;
     size_t count;
     double *room, *message;
-} Step;
+} Call;
 
 /* The arguments that forward, normalize and backward begin with. */
-#define SHARED_FORMAT "OnOOO"
+#define SHARED_UNITS "OnOOO"
 typedef struct {
-    PyObject *layout;
+    PyObject *spec;
     Py_ssize_t threads;
     PyObject *x, *mask, *statistics;
 } Shared;
-#define SHARED(shared) &shared.layout, &shared.threads, &shared.x, &shared.mask, &shared.statistics
+#define SHARED(shared) &shared.spec, &shared.threads, &shared.x, &shared.mask, &shared.statistics
 
-static bool read_step(const Shared *shared, PyObject *peers, Step *step)
+static bool read_call(const Shared *shared, PyObject *peers, Call *call)
 {
-    *step = (Step){.plan = &step->layout.plan};
-    if (!read_layout(shared->layout, shared->threads, &step->layout))
+    *call = (Call){.dense = &call->spec.dense};
+    if (!read_spec(shared->spec, shared->threads, &call->spec))
         return false;
-    const Plan *plan = step->plan;
+    const Dense *dense = call->dense;
     void *statistics = NULL;
-    step->width = plan->channels;
-    bool valid = read_peers(peers, &step->peers) && read_input(shared->x, "x", REQUIRED, plan, &step->x) &&
-                 read_tensor(shared->mask, "mask", OPTIONAL, plan->outer * plan->inner, 1, &step->mask) &&
-                 read_tensor(shared->statistics, "statistics", REQUIRED, STATISTICS_ROWS * step->width, 8, &statistics);
-    step->statistics = statistics;
+    call->width = dense->channels;
+    bool valid = read_peers(peers, &call->peers) && read_input(shared->x, "x", REQUIRED, dense, &call->x) &&
+                 read_tensor(shared->mask, "mask", OPTIONAL, dense->outer * dense->inner, 1, &call->mask) &&
+                 read_tensor(shared->statistics, "statistics", REQUIRED, STATISTICS_ROWS * call->width, 8, &statistics);
+    call->statistics = statistics;
     return valid;
 }
 
 /* Gives up the GIL. Whatever it returns, `end` must follow. */
-static bool begin(Step *step)
+static bool begin(Call *call)
 {
-    begin_step(&step->peers, step->width);
-    step->count = step->plan->outer * step->plan->inner;
-    step->room = malloc((ROOM_ROWS * step->width + gather_room(&step->peers, step->width)) * sizeof(double));
-    if (!step->room)
+    begin_step(&call->peers, call->width);
+    call->count = call->dense->outer * call->dense->inner;
+    call->room = malloc((ROOM_ROWS * call->width + gather_room(&call->peers, call->width)) * sizeof(double));
+    if (!call->room)
         return false;
-    step->message = step->room + ROOM_ROWS * step->width;
-    return !step->mask || (step->keep = widen_mask(step->plan, step->mask, &step->count));
+    call->message = call->room + ROOM_ROWS * call->width;
+    return !call->mask || (call->keep = widen_mask(call->dense, call->mask, &call->count));
 }
 
-static PyObject *end(Step *step, bool done)
+static PyObject *end(Call *call, bool done)
 {
-    free(step->room);
-    free(step->keep);
-    end_step(&step->peers);
+    free(call->room);
+    free(call->keep);
+    end_step(&call->peers);
     return done ? new_none() : PyErr_Occurred() ? NULL : PyErr_NoMemory();
 }
 
@@ -69,24 +69,24 @@ typedef struct {
     Operands operands;
     Vector bias;
     Activation activation;
-} Output;
+} Epilogue;
 
-static bool read_step_output(PyObject *object, Presence of_y, const Step *step, Output *output)
+static bool read_epilogue(PyObject *object, Presence of_y, const Call *call, Epilogue *epilogue)
 {
     PyObject *y, *bias, *residual, *activation;
-    *output = (Output){.operands.x = step->x};
+    *epilogue = (Epilogue){.operands.x = call->x};
     return object == Py_None ||
-           (PyArg_Parse(object, "(OOOO);the output must be (y, bias, residual, activation)", &y, &bias, &residual,
+           (PyArg_Parse(object, "(OOOO);the epilogue must be (y, bias, residual, activation)", &y, &bias, &residual,
                         &activation) &&
-            read_output(y, "y", of_y, step->plan, &output->operands.out) &&
-            read_vector(bias, "bias", step->plan, step->layout.bias, &output->bias) &&
-            read_input(residual, "residual", OPTIONAL, step->plan, &output->operands.residual) &&
-            read_activation(activation, &output->activation));
+            read_output(y, "y", of_y, call->dense, &epilogue->operands.out) &&
+            read_vector(bias, "bias", call->dense, call->spec.bias, &epilogue->bias) &&
+            read_input(residual, "residual", OPTIONAL, call->dense, &epilogue->operands.residual) &&
+            read_activation(activation, &epilogue->activation));
 }
 
 /* ---- Forward ---- */
 
-static bool read_running(PyObject *object, const Step *step, Running *running)
+static bool read_running(PyObject *object, const Call *call, Running *running)
 {
     PyObject *mean, *var, *counter, *momentum;
     void *batches;
@@ -94,8 +94,8 @@ static bool read_running(PyObject *object, const Step *step, Running *running)
     if (object == Py_None)
         return true;
     if (!PyArg_Parse(object, "(OOOO);running must be (mean, var, counter, momentum)", &mean, &var, &counter, &momentum) ||
-        !read_vector(mean, "running_mean", step->plan, step->layout.running_mean, &running->mean) ||
-        !read_vector(var, "running_var", step->plan, step->layout.running_var, &running->var) ||
+        !read_vector(mean, "running_mean", call->dense, call->spec.running_mean, &running->mean) ||
+        !read_vector(var, "running_var", call->dense, call->spec.running_var, &running->var) ||
         !read_tensor(counter, "counter", OPTIONAL, 1, sizeof(int64_t), &batches))
         return false;
     running->counter = batches;
@@ -104,25 +104,25 @@ static bool read_running(PyObject *object, const Step *step, Running *running)
     return !PyErr_Occurred();
 }
 
-static bool take_statistics(Step *step, Vector weight, const Running *running, double eps)
+static bool take_statistics(Call *call, Vector weight, const Running *running, double eps)
 {
     Rows rows;
-    Operands operands = {.x = step->x, .keep = step->keep};
-    double *mean = step->message + VECTORS;
-    step->message[COUNT] = (double)step->count;
-    if (!compute_moments(step->plan, &operands, step->count, step->room, mean, mean + step->width) ||
-        !gather(&step->peers, step->message, step->width, &rows))
+    Operands operands = {.x = call->x, .keep = call->keep};
+    double *mean = call->message + VECTORS;
+    call->message[COUNT] = (double)call->count;
+    if (!compute_moments(call->dense, &operands, call->count, call->room, mean, mean + call->width) ||
+        !gather(&call->peers, call->message, call->width, &rows))
         return false;
-    reduce_moments(rows, weight, running, eps, step->room, step->statistics);
+    reduce_moments(rows, weight, running, eps, call->room, call->statistics);
     return true;
 }
 
-static bool write_output(const Step *step, Output *output)
+static bool write_output(const Call *call, Epilogue *epilogue)
 {
-    if (output->operands.out) {
-        output->operands.keep = step->keep;
-        Affine map = output_map(step->statistics, step->width, output->bias, output->activation, step->room);
-        apply_affine(step->plan, &output->operands, &map);
+    if (epilogue->operands.out) {
+        epilogue->operands.keep = call->keep;
+        Affine map = output_map(call->statistics, call->width, epilogue->bias, epilogue->activation, call->room);
+        apply_affine(call->dense, &epilogue->operands, &map);
     }
     return true;
 }
@@ -130,53 +130,54 @@ static bool write_output(const Step *step, Output *output)
 static PyObject *forward(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Shared shared;
-    PyObject *peers, *weight_object, *running_object, *output_object;
+    PyObject *peers, *weight_object, *running_object, *epilogue_object;
     double eps;
-    Step step;
+    Call call;
     Vector weight;
     Running running;
-    Output output;
-    if (!PyArg_ParseTuple(args, SHARED_FORMAT "OOOdO:forward", SHARED(shared), &peers, &weight_object, &running_object,
-                          &eps, &output_object) ||
-        !read_step(&shared, peers, &step) ||
-        !read_vector(weight_object, "weight", step.plan, step.layout.weight, &weight) ||
-        !read_running(running_object, &step, &running) || !read_step_output(output_object, REQUIRED, &step, &output))
+    Epilogue epilogue;
+    if (!PyArg_ParseTuple(args, SHARED_UNITS "OOOdO:forward", SHARED(shared), &peers, &weight_object, &running_object,
+                          &eps, &epilogue_object) ||
+        !read_call(&shared, peers, &call) ||
+        !read_vector(weight_object, "weight", call.dense, call.spec.weight, &weight) ||
+        !read_running(running_object, &call, &running) || !read_epilogue(epilogue_object, REQUIRED, &call, &epilogue))
         return NULL;
-    return end(&step, begin(&step) && take_statistics(&step, weight, &running, eps) && write_output(&step, &output));
+    return end(&call, begin(&call) && take_statistics(&call, weight, &running, eps) && write_output(&call, &epilogue));
 }
 
 static PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Shared shared;
-    PyObject *output_object;
-    Step step;
-    Output output;
-    if (!PyArg_ParseTuple(args, SHARED_FORMAT "O:normalize", SHARED(shared), &output_object) ||
-        !read_step(&shared, Py_None, &step) || !read_step_output(output_object, REQUIRED, &step, &output))
+    PyObject *epilogue_object;
+    Call call;
+    Epilogue epilogue;
+    if (!PyArg_ParseTuple(args, SHARED_UNITS "O:normalize", SHARED(shared), &epilogue_object) ||
+        !read_call(&shared, Py_None, &call) || !read_epilogue(epilogue_object, REQUIRED, &call, &epilogue))
         return NULL;
-    return end(&step, begin(&step) && write_output(&step, &output));
+    return end(&call, begin(&call) && write_output(&call, &epilogue));
 }
 
 static PyObject *differs(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Shared shared;
-    PyObject *output_object;
-    Step step;
-    Output output;
+    PyObject *epilogue_object;
+    Call call;
+    Epilogue epilogue;
     bool found = false;
-    if (!PyArg_ParseTuple(args, SHARED_FORMAT "O!:differs", SHARED(shared), &PyTuple_Type, &output_object) ||
-        !read_step(&shared, Py_None, &step) || !read_step_output(output_object, REQUIRED, &step, &output))
+    if (!PyArg_ParseTuple(args, SHARED_UNITS "O!:differs", SHARED(shared), &PyTuple_Type, &epilogue_object) ||
+        !read_call(&shared, Py_None, &call) || !read_epilogue(epilogue_object, REQUIRED, &call, &epilogue))
         return NULL;
-    if (output.activation.kind != NO_ACTIVATION)
+    if (epilogue.activation.kind != NO_ACTIVATION)
         return PyErr_Format(PyExc_ValueError, "only an output without an activation can be compared");
-    bool began = begin(&step);
+    bool began = begin(&call);
     if (began) {
-        Affine map = output_map(step.statistics, step.width, output.bias, output.activation, step.room);
-        Operands operands = {.x = step.x, .residual = output.operands.residual, .y = output.operands.out, .keep = step.keep};
+        Affine map = output_map(call.statistics, call.width, epilogue.bias, epilogue.activation, call.room);
+        Operands operands = {.x = call.x, .residual = epilogue.operands.residual, .keep = call.keep};
+        operands.y = epilogue.operands.out;
         map.differs = &found;
-        apply_affine(step.plan, &operands, &map);
+        apply_affine(call.dense, &operands, &map);
     }
-    PyObject *done = end(&step, began);
+    PyObject *done = end(&call, began);
     Py_XDECREF(done);
     return done ? PyBool_FromLong(found) : NULL;
 }
@@ -190,50 +191,52 @@ typedef struct {
     Vector dweight, dbias;
 } Gradients;
 
-static bool take_gradients(Step *step, const Output *output, const Gradients *gradients)
+static bool take_gradients(Call *call, const Epilogue *epilogue, const Gradients *gradients)
 {
-    Rows rows, own = {step->message, 1, (long long)step->width};
-    double *sums = step->message + VECTORS;
-    const double *mean = step->statistics + MEANS * step->width;
-    Operands operands = {step->x, gradients->dy, output->operands.residual, output->operands.out, gradients->dz, step->keep};
+    Rows rows, own = {call->message, 1, (long long)call->width};
+    double *sums = call->message + VECTORS;
+    const double *mean = call->statistics + MEANS * call->width;
+    const Operands *forward = &epilogue->operands;
+    Operands operands = {call->x, gradients->dy, forward->residual, forward->out, gradients->dz, call->keep};
     Affine forward_map = {0};
-    if (output->activation.kind)
-        forward_map = output_map(step->statistics, step->width, output->bias, output->activation, step->room + step->width);
-    step->message[COUNT] = 0;
-    if (!compute_gradient_sums(step->plan, &operands, mean, output->activation.kind ? &forward_map : NULL, step->room,
-                               sums, sums + step->width))
+    if (epilogue->activation.kind)
+        forward_map =
+            output_map(call->statistics, call->width, epilogue->bias, epilogue->activation, call->room + call->width);
+    call->message[COUNT] = 0;
+    if (!compute_gradient_sums(call->dense, &operands, mean, epilogue->activation.kind ? &forward_map : NULL, call->room,
+                               sums, sums + call->width))
         return false;
-    write_parameter_gradients(own, step->statistics, gradients->dweight, gradients->dbias, step->room);
+    write_parameter_gradients(own, call->statistics, gradients->dweight, gradients->dbias, call->room);
     if (!gradients->needs_dx)
         return true;
-    if (!gather(&step->peers, step->message, step->width, &rows))
+    if (!gather(&call->peers, call->message, call->width, &rows))
         return false;
-    Affine map = gradient_map(rows, step->statistics, step->room);
-    const void *dz = output->activation.kind ? gradients->dz : gradients->dy;
-    apply_affine(step->plan, &(Operands){.x = step->x, .dy = dz, .out = gradients->dx, .keep = step->keep}, &map);
+    Affine map = gradient_map(rows, call->statistics, call->room);
+    const void *dz = epilogue->activation.kind ? gradients->dz : gradients->dy;
+    apply_affine(call->dense, &(Operands){.x = call->x, .dy = dz, .out = gradients->dx, .keep = call->keep}, &map);
     return true;
 }
 
 static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Shared shared;
-    PyObject *peers, *output_object, *dy, *dz, *dx, *dweight, *dbias;
-    Step step;
-    Output output;
+    PyObject *peers, *epilogue_object, *dy, *dz, *dx, *dweight, *dbias;
+    Call call;
+    Epilogue epilogue;
     Gradients gradients;
-    if (!PyArg_ParseTuple(args, SHARED_FORMAT "OOOOOOO:backward", SHARED(shared), &peers, &output_object, &dy, &dz, &dx,
+    if (!PyArg_ParseTuple(args, SHARED_UNITS "OOOOOOO:backward", SHARED(shared), &peers, &epilogue_object, &dy, &dz, &dx,
                           &dweight, &dbias) ||
-        !read_step(&shared, peers, &step) || !read_step_output(output_object, OPTIONAL, &step, &output) ||
-        !read_input(dy, "dy", REQUIRED, step.plan, &gradients.dy) ||
-        !read_output(dz, "dz", OPTIONAL, step.plan, &gradients.dz) ||
-        !read_output(dx, "dx", OPTIONAL, step.plan, &gradients.dx) ||
-        !read_vector(dweight, "dweight", step.plan, step.layout.weight, &gradients.dweight) ||
-        !read_vector(dbias, "dbias", step.plan, step.layout.bias, &gradients.dbias))
+        !read_call(&shared, peers, &call) || !read_epilogue(epilogue_object, OPTIONAL, &call, &epilogue) ||
+        !read_input(dy, "dy", REQUIRED, call.dense, &gradients.dy) ||
+        !read_output(dz, "dz", OPTIONAL, call.dense, &gradients.dz) ||
+        !read_output(dx, "dx", OPTIONAL, call.dense, &gradients.dx) ||
+        !read_vector(dweight, "dweight", call.dense, call.spec.weight, &gradients.dweight) ||
+        !read_vector(dbias, "dbias", call.dense, call.spec.bias, &gradients.dbias))
         return NULL;
-    if ((output.activation.kind == NO_ACTIVATION) != (dz == Py_None))
+    if ((epilogue.activation.kind == NO_ACTIVATION) != (dz == Py_None))
         return PyErr_Format(PyExc_ValueError, "an activation and dz come as a pair");
     gradients.needs_dx = dx != Py_None;
-    return end(&step, begin(&step) && take_gradients(&step, &output, &gradients));
+    return end(&call, begin(&call) && take_gradients(&call, &epilogue, &gradients));
 }
 
 PyMethodDef step_functions[] = {

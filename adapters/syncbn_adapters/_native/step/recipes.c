@@ -7,50 +7,50 @@
 
 static PyObject *copy_bias(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *layout_object, *bias_object, *copy_object;
-    Layout layout;
+    PyObject *spec_object, *bias_object, *copy_object;
+    Spec spec;
     void *bias, *copy;
-    if (!PyArg_ParseTuple(args, "OOO:copy_bias", &layout_object, &bias_object, &copy_object) ||
-        !read_layout(layout_object, 1, &layout) ||
-        !read_tensor(bias_object, "bias", REQUIRED, layout.plan.channels, item_bytes(layout.bias), &bias) ||
-        !read_tensor(copy_object, "copy", REQUIRED, layout.plan.channels, item_bytes(layout.bias), &copy))
+    if (!PyArg_ParseTuple(args, "OOO:copy_bias", &spec_object, &bias_object, &copy_object) ||
+        !read_spec(spec_object, 1, &spec) ||
+        !read_tensor(bias_object, "bias", REQUIRED, spec.dense.channels, item_bytes(spec.bias), &bias) ||
+        !read_tensor(copy_object, "copy", REQUIRED, spec.dense.channels, item_bytes(spec.bias), &copy))
         return NULL;
-    memmove(copy, bias, layout.plan.channels * item_bytes(layout.bias));
+    memmove(copy, bias, spec.dense.channels * item_bytes(spec.bias));
     return new_none();
 }
 
 static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *layout_object, *padded_object, *sides;
+    PyObject *spec_object, *padded_object, *sides;
     Py_ssize_t threads;
-    Layout layout;
+    Spec spec;
     Frame frame;
     void *padded;
-    if (!PyArg_ParseTuple(args, "OnOO:checksum", &layout_object, &threads, &padded_object, &sides) ||
-        !read_layout(layout_object, threads, &layout) ||
-        !read_padded(padded_object, sides, &layout.plan, &frame, &padded))
+    if (!PyArg_ParseTuple(args, "OnOO:checksum", &spec_object, &threads, &padded_object, &sides) ||
+        !read_spec(spec_object, threads, &spec) ||
+        !read_padded(padded_object, sides, &spec.dense, &frame, &padded))
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    uint64_t result = padded ? checksum_of(&frame, padded, activation_bytes(&layout.plan), layout.plan.threads) : 0;
+    uint64_t result = padded ? checksum_of(&frame, padded, activation_bytes(&spec.dense), spec.dense.threads) : 0;
     PyEval_RestoreThread(thread);
     return PyLong_FromUnsignedLongLong(result >> 1);
 }
 
 static PyObject *pad(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *layout_object, *y_object, *padded_object, *sides;
+    PyObject *spec_object, *y_object, *padded_object, *sides;
     Py_ssize_t threads;
-    Layout layout;
+    Spec spec;
     Frame frame;
     const void *y;
     void *padded;
-    if (!PyArg_ParseTuple(args, "OnOOO!:pad", &layout_object, &threads, &y_object, &padded_object,
+    if (!PyArg_ParseTuple(args, "OnOOO!:pad", &spec_object, &threads, &y_object, &padded_object,
                           &PyTuple_Type, &sides) ||
-        !read_layout(layout_object, threads, &layout) || !read_input(y_object, "y", REQUIRED, &layout.plan, &y) ||
-        !read_padded(padded_object, sides, &layout.plan, &frame, &padded))
+        !read_spec(spec_object, threads, &spec) || !read_input(y_object, "y", REQUIRED, &spec.dense, &y) ||
+        !read_padded(padded_object, sides, &spec.dense, &frame, &padded))
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    write_framed(&frame, y, activation_bytes(&layout.plan), padded, layout.plan.threads);
+    write_framed(&frame, y, activation_bytes(&spec.dense), padded, spec.dense.threads);
     PyEval_RestoreThread(thread);
     return new_none();
 }

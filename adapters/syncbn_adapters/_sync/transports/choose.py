@@ -20,7 +20,7 @@ from .node_link import NodeLink
 from .runtime import OverRuntime, SelectedRows
 from .shared_memory import SharedMemory
 from .summed import Summed
-from .two_level import Layout, TwoLevel
+from .two_level import Topology, TwoLevel
 
 
 class _Attached(NamedTuple):
@@ -162,4 +162,4 @@ def _build_levels(
     link = NodeLink(collective, speakers, place_of[rank]) if rank in place_of else None
     name = "shared memory + " * any(len(node) > 1 for node in nodes) + handshake.runtime_name + " (allreduce)" * sums
     kind = Summed if sums else TwoLevel
-    return kind(name, Layout(nodes, groups, by_first_ranks), rank, attached.own, link, reports)
+    return kind(name, Topology(nodes, groups, by_first_ranks), rank, attached.own, link, reports)

@@ -34,7 +34,7 @@ class Summed(TwoLevel):
     ) -> tuple[Verdict, Array | None]:
         # A plain allgather opens with a sum too, since two kinds of collective could not meet and be told apart.
         own = message_of_node(header, rows)
-        total = _Sum(header, own, in_float64, len(self.layout.nodes), lambda addend: link.allreduce(addend, wait))
+        total = _Sum(header, own, in_float64, len(self.topology.nodes), lambda addend: link.allreduce(addend, wait))
         verdict = self._judge(total.matches[None], total.checksum)
         if not total.matches[:CHECKED_WORDS].all():
             return verdict, None

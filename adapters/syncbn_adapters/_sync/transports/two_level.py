@@ -50,7 +50,7 @@ class Verdict(enum.IntEnum):
     UNEQUAL = 2  # the sizes, so that there is no result
 
 
-class Layout(NamedTuple):
+class Topology(NamedTuple):
     nodes: Sequence[Ranks]  # those who share memory; a rank that cannot is a node by itself
     groups: Sequence[Ranks]  # several, where the runtime has no channel for one alone
     by_first_ranks: bool  # whether only those use the runtime
@@ -81,26 +81,26 @@ class TwoLevel(Transport):
     def __init__(
         self,
         name: str,
-        layout: Layout,
+        topology: Topology,
         rank: int,
         memory: SharedMemory | None,
         link: NodeLink | None,
         reports: FaultReports | None,
     ) -> None:
-        self.name, self.layout, self._memory, self._link, self._reports = name, layout, memory, link, reports
+        self.name, self.topology, self._memory, self._link, self._reports = name, topology, memory, link, reports
         self._warned_of: set[bytes] = set()
-        self._senders = [member for node in layout.nodes for member in node]  # in the order of gathered rows
+        self._senders = [member for node in topology.nodes for member in node]  # in the order of gathered rows
 
-        group_of = {member: group for group in layout.groups for member in group}
-        node_of = {member: number for number, node in enumerate(layout.nodes) for member in node}
+        group_of = {member: group for group in topology.groups for member in group}
+        node_of = {member: number for number, node in enumerate(topology.nodes) for member in node}
         row_of = {member: row for row, member in enumerate(self._senders)}
-        self._node = layout.nodes[node_of[rank]]
+        self._node = topology.nodes[node_of[rank]]
         self._is_first = rank == self._node[0]
         self._node_in_group = [group_of[rank].index(member) for member in self._node]
-        self._first_rows = [row_of[node[0]] for node in layout.nodes]
+        self._first_rows = [row_of[node[0]] for node in topology.nodes]
         self._own_rows = [row_of[member] for member in group_of[rank]]
         self._own_nodes = sorted({node_of[member] for member in group_of[rank]})
-        self._compared_with = [node_of[group_of[node[0]][0]] for node in layout.nodes]  # the first of its group
+        self._compared_with = [node_of[group_of[node[0]][0]] for node in topology.nodes]  # the first of its group
 
     def exchange(self, header: Header, in_float64: bool, message: Array, wait: Wait) -> tuple[Array, Array | None]:
         with self._together(wait):
@@ -145,7 +145,7 @@ class TwoLevel(Transport):
             with contextlib.suppress(UnequalSizes):
                 verdict, result = self._between_nodes(self._link, header, in_float64, rows, wait)
         result = np.zeros(result_bytes, np.uint8) if result is None else result.reshape(-1).view(np.uint8)
-        if self.layout.by_first_ranks and self._memory is not None:
+        if self.topology.by_first_ranks and self._memory is not None:
             parcel = np.concatenate((np.full(_WORD, verdict, np.uint8), result))
             self._memory.hand_out(parcel, self._wait_in_node(wait, names_the_late=False))
             verdict, result = Verdict(parcel[0]), parcel[_WORD:]
@@ -170,7 +170,7 @@ class TwoLevel(Transport):
         [((start, size), _)] = collections.Counter(zip(starts, sizes)).most_common(1)
         header = Header.decode_bytes(start) or header
         if rows is None and self._reports is not None:
-            header, size = self._reports.ask_for_call((header, size), self._is_first, len(self.layout.nodes), wait)
+            header, size = self._reports.ask_for_call((header, size), self._is_first, len(self.topology.nodes), wait)
         heads = np.frombuffer(b"".join(starts)).reshape(len(starts), -1)
         rows = np.zeros((len(starts), size), np.uint8) if rows is None else rows
         rows[0, :_HEADER_BYTES] = np.where((heads == heads[0]).all(0), heads[0], np.nan).view(np.uint8)
@@ -181,10 +181,10 @@ class TwoLevel(Transport):
     ) -> tuple[Verdict, Array | None]:
         if header.direction in MERGEABLE:
             own = message_of_node(header, rows)
-            gathered = link.allgather(own.view(np.uint8), [own.nbytes] * len(self.layout.nodes), wait)
+            gathered = link.allgather(own.view(np.uint8), [own.nbytes] * len(self.topology.nodes), wait)
             messages = gathered.view(np.float64).reshape(-1, len(own))
             heads, result = messages[:, :HEADER_WORDS], messages[self._own_nodes]
-            if self.layout.by_first_ranks:  # so that little is handed out; otherwise the caller merges them faster
+            if self.topology.by_first_ranks:  # so that little is handed out; otherwise the caller merges them faster
                 result = merge_rows(header, result)
         else:
             gathered = self._gather_rows(link, rows, wait)
@@ -202,7 +202,7 @@ class TwoLevel(Transport):
 
     def _gather_rows(self, link: NodeLink, rows: Array, wait: Wait) -> Array:
         length = rows.shape[1]
-        joined = link.allgather(rows.reshape(-1), [len(node) * length for node in self.layout.nodes], wait)
+        joined = link.allgather(rows.reshape(-1), [len(node) * length for node in self.topology.nodes], wait)
         return joined.reshape(len(self._senders), length)
 
     def _allgather(self, vector: Array, wait: Wait) -> Array:
@@ -218,7 +218,7 @@ class TwoLevel(Transport):
                 f"{wait.call} on rank {wait.rank} met a collective that is not a batch norm's. "
                 f"{wait.advice.with_order(wait.advice.other_steps)}"
             ) from None
-        if self.layout.by_first_ranks and self._memory is not None:
+        if self.topology.by_first_ranks and self._memory is not None:
             self._memory.hand_out(gathered.reshape(-1), self._wait_in_node(wait, names_the_late=False))
         return gathered.view(vector.dtype)
 

@@ -61,8 +61,8 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
-        mask, rows, receipt, ctx.is_native, recompute = rest
-        ctx.save_for_backward(x, rows, receipt, weight, bias, mask)
+        mask, rows, call_id, ctx.is_native, recompute = rest
+        ctx.save_for_backward(x, rows, call_id, weight, bias, mask)
         with partitioning.nodes_made() as nodes:
             y = traced.normalize(x, mask, Statistics(*rows.unbind()), bias)
         ctx.to_make_again = nodes if recompute else []
@@ -99,29 +99,29 @@ def define(schema: str, kernel: Callable[..., Any]) -> None:
 
 define(f"measure(Tensor x, bool is_native, int revision, {operators.CALL}) -> (Tensor, Tensor)", _measure)
 define(
-    "normalize(Tensor x, Tensor? weight, Tensor? bias, Tensor? mask, Tensor statistics, Tensor receipt, "
+    "normalize(Tensor x, Tensor? weight, Tensor? bias, Tensor? mask, Tensor statistics, Tensor call_id, "
     "bool is_native, bool recompute) -> Tensor",
     _Normalize.apply,
 )
 define(
-    "check(Tensor mean, Tensor ticket, int revision) -> Tensor",
-    lambda mean, ticket, revision: partitioning.kept(torch.ops.syncbn.checked, mean, ticket),
+    "check(Tensor mean, Tensor layer_id, int revision) -> Tensor",
+    lambda mean, layer_id, revision: partitioning.kept(torch.ops.syncbn.checked, mean, layer_id),
 )
 
 
 def checked_in_graph(state: LayerState, running: Running) -> Running:
     mean, var, counter, momentum = running
-    return Running(torch.ops.syncbn.check(mean, state.ticket, _REVISION), var, counter, momentum)
+    return Running(torch.ops.syncbn.check(mean, state.layer_id, _REVISION), var, counter, momentum)
 
 
 def train_in_graph(forecast: CallRecord, inputs: Inputs) -> Tensor:
     x, weight, bias, residual, mask, activation, running, eps, training, _ = inputs
     state, needs_grad = forecast.state, x.requires_grad and torch.is_grad_enabled()
     is_native = x.is_cpu and compiles_with_extension(state.request.settings.kernels)
-    operands = mask, None if weight is None else weight.detach(), state.ticket, operators.TURN
+    operands = mask, None if weight is None else weight.detach(), state.layer_id, operators.TURN
     options = *(running or (None, None, None, None)), eps, needs_grad, training, forecast.synced
-    rows, receipt = torch.ops.syncbn.measure(x.detach(), is_native, _REVISION, *operands, *options)
+    rows, call_id = torch.ops.syncbn.measure(x.detach(), is_native, _REVISION, *operands, *options)
     recompute = state.fusion is not None and state.fusion.recompute
-    y: Tensor = torch.ops.syncbn.normalize(x, weight, bias, mask, rows, receipt, is_native, recompute)
+    y: Tensor = torch.ops.syncbn.normalize(x, weight, bias, mask, rows, call_id, is_native, recompute)
     y = y if residual is None else y + residual
     return y if activation is None else activate(y, *activation)

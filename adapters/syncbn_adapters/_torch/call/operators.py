@@ -45,11 +45,11 @@ _EXCHANGES = "syncbn_exchange"
 library, _exchanges = (torch.library.Library(namespace, "DEF") for namespace in ("syncbn", _EXCHANGES))
 
 CALL = (
-    "Tensor? mask, Tensor? weight, Tensor ticket, Tensor(a!) turn, Tensor(b!)? running_mean, Tensor(c!)? running_var, "
+    "Tensor? mask, Tensor? weight, Tensor layer_id, Tensor(a!) turn, Tensor(b!)? running_mean, Tensor(c!)? running_var, "
     "Tensor(d!)? counter, float? momentum, float eps, bool needs_grad, bool training, bool may_sync"
 )
 _GRADIENTS = (
-    "Tensor? after, bool[] needs, Tensor statistics, Tensor receipt, Tensor? weight, Tensor? bias, Tensor? mask"
+    "Tensor? after, bool[] needs, Tensor statistics, Tensor call_id, Tensor? weight, Tensor? bias, Tensor? mask"
 )
 _LIKE = "SymInt[] shape, ScalarType dtype"  # of the input
 
@@ -67,7 +67,7 @@ def _statistics(
     x: Tensor,
     mask: Tensor | None,
     weight: Tensor | None,
-    ticket: Tensor,
+    layer_id: Tensor,
     turn: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -83,7 +83,7 @@ def _statistics(
     if running_mean is not None and running_var is not None:
         running = Running(running_mean, running_var, counter, momentum)
     inputs = Inputs(x, weight, None, None, mask, None, running, eps, training)
-    record = begin_in_graph(LayerState.of(ticket), inputs)
+    record = begin_in_graph(LayerState.of(layer_id), inputs)
     record.synced &= may_sync
     envelope, inputs = record.prepare_forward(inputs, needs_grad)
     step, where = record.step, (record.group, record.state.identity, "forward")
@@ -91,23 +91,23 @@ def _statistics(
         statistics = profiled(step.forward, *where)(envelope, inputs, False)[1]
     else:
         statistics = profiled(step.merge, *where)(envelope, inputs, CentredSums(count_of(x, mask), *sums.unbind()))
-    return step.as_rows(statistics).to(working_dtype(x), copy=True), receipt_of(record)
+    return step.as_rows(statistics).to(working_dtype(x), copy=True), call_id_of(record)
 
 
-def receipt_of(record: CallRecord) -> Tensor:
-    """The record as a graph can hold it: the ticket, whether it synchronised, and its number."""
-    receipt = np.array([*record.state.ticket.tolist(), record.synced, record.number], np.int64).view(_Owner)
-    receipt.state = record.state
-    return torch.from_numpy(receipt)
+def call_id_of(record: CallRecord) -> Tensor:
+    """The record as a graph can hold it: the layer_id, whether it synchronised, and its number."""
+    call_id = np.array([*record.state.layer_id.tolist(), record.synced, record.number], np.int64).view(_Owner)
+    call_id.state = record.state
+    return torch.from_numpy(call_id)
 
 
 def _merge(moments: Tensor, shape: list[int], dtype: torch.dtype, *call: Any) -> tuple[Tensor, Tensor]:
     return _statistics(_without_values(moments, shape, dtype), *call, sums=moments)  # type: ignore[misc]
 
 
-def _checked(mean: Tensor, ticket: Tensor) -> Tensor:
+def _checked(mean: Tensor, layer_id: Tensor) -> Tensor:
     """Eval mode's only operator. It returns the mean, so that the graph has a use for it."""
-    begin_in_graph(LayerState.of(ticket), Inputs(mean, None, None, None, None, None, training=False))
+    begin_in_graph(LayerState.of(layer_id), Inputs(mean, None, None, None, None, None, training=False))
     return mean.clone()
 
 
@@ -121,48 +121,48 @@ def begin_in_graph(state: LayerState, inputs: Inputs) -> CallRecord:
     return record
 
 
-def resume(receipt: Tensor, inputs: Inputs) -> CallRecord:
-    record = CallRecord(LayerState.of(receipt), inputs)
-    _, synced, record.number = receipt.tolist()
+def resume(call_id: Tensor, inputs: Inputs) -> CallRecord:
+    record = CallRecord(LayerState.of(call_id), inputs)
+    _, synced, record.number = call_id.tolist()
     record.synced = bool(synced)
     record.follow(record.state.plan(inputs), inputs)
     return record
 
 
-def _results(first: Tensor | None, dweight: Tensor | None, dbias: Tensor | None, receipt: Tensor) -> list[Tensor]:
+def _results(first: Tensor | None, dweight: Tensor | None, dbias: Tensor | None, call_id: Tensor) -> list[Tensor]:
     """Those that were asked for, then a token for the next `after`. Inductor may reuse the memory of each."""
     vectors = [vector.clone() for vector in (dweight, dbias) if vector is not None]
-    return [*([] if first is None else [first]), *vectors, torch.empty_like(receipt)]
+    return [*([] if first is None else [first]), *vectors, torch.empty_like(call_id)]
 
 
 def _backward(dy: Tensor, x: Tensor, after: Any, needs: list[bool], rows: Tensor, *rest: Any) -> list[Tensor]:
-    receipt, weight, bias, mask = rest
+    call_id, weight, bias, mask = rest
     inputs, exact = Inputs(x, weight, bias, None, mask, None), rows.to(torch.float64, copy=True)
     if rows.dtype != torch.float64:
         Statistics(*exact).mean.add_(Statistics(*rows).mean_remainder)
-    dx, dweight, dbias, _ = resume(receipt, inputs).backward(inputs, exact, None, dy, [*needs, False])
+    dx, dweight, dbias, _ = resume(call_id, inputs).backward(inputs, exact, None, dy, [*needs, False])
     # The kernels keep the layout, so only the strides of axes of size one can differ from those promised.
-    return _results(dx if dx is None else dx.as_strided(x.shape, dense_strides(x)).detach(), dweight, dbias, receipt)
+    return _results(dx if dx is None else dx.as_strided(x.shape, dense_strides(x)).detach(), dweight, dbias, call_id)
 
 
 def _reduce(sums: Tensor, shape: list[int], dtype: torch.dtype, after: Any, needs: list[bool], *rest: Any) -> Any:
     """In place of the input's gradient it gives its factors, `mean_dy` and `slope`."""
-    rows, receipt, weight, bias, mask = rest
+    rows, call_id, weight, bias, mask = rest
     inputs = Inputs(_without_values(sums, shape, dtype), weight, bias, None, mask, None)
-    record = resume(receipt, inputs)
+    record = resume(call_id, inputs)
     merge = profiled(record.step.merge_gradients, record.group, record.state.identity, "backward")
     envelope = record.envelope(Direction.BACKWARD) if needs[0] else None
     factors, dweight, dbias = merge(envelope, inputs, rows, GradientSums(*sums.unbind()), needs)
-    return _results(factors and torch.stack(factors[1:]).to(sums.dtype), dweight, dbias, receipt)
+    return _results(factors and torch.stack(factors[1:]).to(sums.dtype), dweight, dbias, call_id)
 
 
-def _fake_statistics(x: Tensor, mask: Any, weight: Any, ticket: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty((STATISTICS_ROWS, x.shape[1]), dtype=working_dtype(x)), ticket.new_empty(3)
+def _fake_statistics(x: Tensor, mask: Any, weight: Any, layer_id: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty((STATISTICS_ROWS, x.shape[1]), dtype=working_dtype(x)), layer_id.new_empty(3)
 
 
-def _fake_results(first: Tensor, after: Any, needs: list[bool], rows: Any, receipt: Tensor, *rest: Any) -> list[Tensor]:
+def _fake_results(first: Tensor, after: Any, needs: list[bool], rows: Any, call_id: Tensor, *rest: Any) -> list[Tensor]:
     vectors = [like.new_empty(like.shape) for like, is_needed in zip(rest, needs[1:]) if is_needed]
-    return [*([first] if needs[0] else []), *vectors, torch.empty_like(receipt)]
+    return [*([first] if needs[0] else []), *vectors, torch.empty_like(call_id)]
 
 
 def define(
@@ -198,6 +198,6 @@ define_exchange(
     _reduce,
     lambda sums, shape, dtype, *rest: _fake_results(sums.new_empty(sums.shape), *rest),
 )
-define("checked(Tensor mean, Tensor ticket) -> Tensor", _checked, lambda mean, _: torch.empty_like(mean))
+define("checked(Tensor mean, Tensor layer_id) -> Tensor", _checked, lambda mean, _: torch.empty_like(mean))
 # Apart from the others, since torch 2.6's Inductor fails on an effect that returns a list.
 define("keep(Tensor token) -> ()", lambda token: None, lambda token: None)

@@ -90,11 +90,11 @@ class LayerState:
         _states[number] = self
         # To torch.compile a tensor is an input, whereas a name or a number would recompile for each layer.
         with torch.inference_mode(False):
-            self.ticket = torch.from_numpy(np.array([number], np.int64))
+            self.layer_id = torch.from_numpy(np.array([number], np.int64))
 
     @staticmethod
-    def of(ticket: Tensor) -> LayerState:
-        return _states[ticket.tolist()[0]]
+    def of(layer_id: Tensor) -> LayerState:
+        return _states[layer_id.tolist()[0]]
 
     def plan(self, inputs: Inputs) -> Plan:
         try:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from syncbn_core.arguments import check_flags
 
 from ..common.compat import SHOWS_SAVED_TENSORS
-from ..fuse.fusion import Fusion, Tally
+from ..fuse.fusion import FusedModel, Fusion
 from ..layer.module import Model, SyncBatchNorm
 from .model import check_model
 
@@ -36,7 +36,7 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
 
 def layer_by_layer(whole: str, recompute: bool = False) -> Callable[[SyncBatchNorm], None]:
     """`whole` is what the layers belong to, for the warning if none of them joins anything."""
-    tally = Tally(whole)
+    tally = FusedModel(whole)
 
     def fuse_layer(layer: SyncBatchNorm) -> None:
         layer._syncbn.fusion = Fusion(recompute, tally)

@@ -7,7 +7,7 @@ import warnings
 from ..common.activation import Activation
 
 
-class Tally:
+class FusedModel:
     """Shared by the layers of one call of `fuse`."""
 
     def __init__(self, model: str) -> None:
@@ -16,8 +16,8 @@ class Tally:
 
 
 class Fusion:
-    def __init__(self, recompute: bool, tally: Tally | None = None) -> None:
-        self.recompute, self._tally = recompute, tally
+    def __init__(self, recompute: bool, tally: FusedModel | None = None) -> None:
+        self.recompute, self._whole = recompute, tally
         # Of its latest call.
         self.activation: Activation | None = None
         self.taken_by: str | None = None
@@ -27,11 +27,11 @@ class Fusion:
 
     def note(self, taken_by: str | None, activation: Activation | None = None) -> None:
         self.taken_by, self.activation = taken_by, activation
-        if activation is not None and self._tally is not None:
-            self._tally.is_settled = True
+        if activation is not None and self._whole is not None:
+            self._whole.is_settled = True
 
     def note_backward(self) -> None:
-        self.has_stepped, tally = True, self._tally
+        self.has_stepped, tally = True, self._whole
         if tally is not None and not tally.is_settled:
             tally.is_settled = True
             warnings.warn(

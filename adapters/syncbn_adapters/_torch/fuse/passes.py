@@ -85,7 +85,7 @@ class _InTheExtension(OutputPasses):
 
     def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
         y = z if in_place else torch.empty_like(z)
-        extension.normalize(self.step.layout, _threads(), z, None, self._unit_statistics, (y, None, None, activation))
+        extension.normalize(self.step.spec, _threads(), z, None, self._unit_statistics, (y, None, None, activation))
         return y
 
     @cached_property
@@ -99,25 +99,25 @@ class _InTheExtension(OutputPasses):
             z, x = step.dense.arrange(z.detach(), x)
         mask = mask if mask is None else dense_mask(mask)
         output = z, bias, residual if residual is None else step.dense.arrange(residual)[0], None
-        return extension.differs(step.layout, _threads(), x, mask, statistics, output)
+        return extension.differs(step.spec, _threads(), x, mask, statistics, output)
 
     def checksum(self, y: Tensor) -> int:
         if extension.signature(y, y) != self.step.dense.usual_pair:
             [y] = self.step.dense.arrange(y.detach())
-        return extension.checksum(self.step.layout, _threads(), y, None)
+        return extension.checksum(self.step.spec, _threads(), y, None)
 
     def checksum_within(self, padded: Tensor, padding: Padding) -> int | Tensor:
         sides = in_memory_order(padding, self.step.dense.channels_last)
         if sides is None:
             return super().checksum_within(padded, padding)
-        return extension.checksum(self.step.layout, _threads(), padded, sides)
+        return extension.checksum(self.step.spec, _threads(), padded, sides)
 
     def pad(self, y: Tensor, padding: Padding) -> Tensor:
         sides = in_memory_order(padding, self.step.dense.channels_last)
         if sides is None:
             return super().pad(y, padding)
         padded = y.new_empty_strided([*map(sum, padding.sides)], padding.strides)
-        extension.pad(self.step.layout, _threads(), y, padded, sides)
+        extension.pad(self.step.spec, _threads(), y, padded, sides)
         return padded
 
 

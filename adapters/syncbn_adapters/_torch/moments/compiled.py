@@ -36,31 +36,31 @@ def _merge(
 ) -> tuple[Tensor, Tensor]:
     record = operators.begin_in_graph(_find_caller(*_callers[caller]).state(shape), as_inputs(sums))
     record.synced &= may_sync
-    return merge(record, sums, needs_grad), operators.receipt_of(record)
+    return merge(record, sums, needs_grad), operators.call_id_of(record)
 
 
-def _add_up(upstream: Tensor, after: Tensor | None, receipt: Tensor) -> tuple[Tensor, Tensor]:
-    record = operators.resume(receipt, as_inputs(upstream))
+def _add_up(upstream: Tensor, after: Tensor | None, call_id: Tensor) -> tuple[Tensor, Tensor]:
+    record = operators.resume(call_id, as_inputs(upstream))
     with torch.no_grad():
-        return add_up(record, upstream).clone(), torch.empty_like(receipt)
+        return add_up(record, upstream).clone(), torch.empty_like(call_id)
 
 
 class _Attach(torch.autograd.Function):
     """Gives the rows their history."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor | None, rows: Tensor, receipt: Tensor, *rest: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mask: Tensor | None, rows: Tensor, call_id: Tensor, *rest: Any) -> Tensor:
         ctx.dims, ctx.is_absent = rest
-        ctx.save_for_backward(x, mask, rows, receipt)
+        ctx.save_for_backward(x, mask, rows, call_id)
         return rows.clone()
 
     @staticmethod
     @once_differentiable
     @compat.never_compiled
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, mask, rows, receipt = ctx.saved_tensors
+        x, mask, rows, call_id = ctx.saved_tensors
         upstream, chain = torch.zeros_like(upstream[:2]) if ctx.is_absent else upstream[:2], compiled.backward_chain()
-        sums, chain[compiled.TOKEN] = torch.ops.syncbn_exchange.add_up(upstream, chain.get(compiled.TOKEN), receipt)
+        sums, chain[compiled.TOKEN] = torch.ops.syncbn_exchange.add_up(upstream, chain.get(compiled.TOKEN), call_id)
         compat.never_drop(torch.ops.syncbn.keep.default)
         torch.ops.syncbn.keep(chain[compiled.TOKEN])
         return local.input_gradient(x, local.Axes(x, ctx.dims, mask), rows[0], rows[2], sums), *[None] * 5
@@ -73,16 +73,16 @@ operators.define_exchange(
     lambda sums, turn, *_: (sums.new_empty((3, sums.shape[1])), turn.new_empty(3)),
 )
 operators.define_exchange(
-    "add_up(Tensor upstream, Tensor? after, Tensor receipt) -> (Tensor, Tensor)",
+    "add_up(Tensor upstream, Tensor? after, Tensor call_id) -> (Tensor, Tensor)",
     _add_up,
-    lambda upstream, after, receipt: (upstream.new_empty(upstream.shape), torch.empty_like(receipt)),
+    lambda upstream, after, call_id: (upstream.new_empty(upstream.shape), torch.empty_like(call_id)),
 )
 compiled.define(
     f"measure_moments(int revision, Tensor sums, {_CALL}) -> (Tensor, Tensor)",
     lambda revision, *call: partitioning.kept(torch.ops.syncbn_exchange.merge_moments, *call),
 )
 compiled.define(
-    "attach(Tensor x, Tensor? mask, Tensor rows, Tensor receipt, int[] dims, bool is_absent) -> Tensor", _Attach.apply
+    "attach(Tensor x, Tensor? mask, Tensor rows, Tensor call_id, int[] dims, bool is_absent) -> Tensor", _Attach.apply
 )
 
 
@@ -91,6 +91,6 @@ def moments_in_graph(
 ) -> Tensor:
     axes, needs_grad = local.Axes(x, dims, mask), x.requires_grad and torch.is_grad_enabled()
     call = operators.TURN, caller, axes.remaining, needs_grad, may_sync
-    rows, receipt = torch.ops.syncbn.measure_moments(_REVISION, local.take_sums(x.detach(), axes), *call)
-    attached: Tensor = torch.ops.syncbn.attach(x, mask, rows, receipt, dims, is_absent)
+    rows, call_id = torch.ops.syncbn.measure_moments(_REVISION, local.take_sums(x.detach(), axes), *call)
+    attached: Tensor = torch.ops.syncbn.attach(x, mask, rows, call_id, dims, is_absent)
     return attached

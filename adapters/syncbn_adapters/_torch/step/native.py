@@ -30,7 +30,7 @@ class NativeStep(Step):
         mean, var = (None, None) if inputs.running is None else inputs.running[:2]
         super().__init__(x.device, x.dtype)
         self.kernel_set, self.dense = "native", Dense(x)
-        self.layout = (*self.dense.sizes, *map(dtype_code, (x, weight, bias, mean, var)))
+        self.spec = (*self.dense.sizes, *map(dtype_code, (x, weight, bias, mean, var)))
         self._statistics_bytes = STATISTICS_ROWS * x.shape[1] * 8
         self._in_float64 = x.dtype == torch.float64
         # A tensor is made most quickly after another, and a saved weight may have changed its dtype.
@@ -49,7 +49,7 @@ class NativeStep(Step):
             output = y, bias, self._arranged(residual), activation
         statistics, peers = bytearray(self._statistics_bytes), self._peers(envelope)
         mask = mask if mask is None else dense_mask(mask)
-        extension.forward(self.layout, _threads(), x, mask, statistics, peers, weight, running, eps, output)
+        extension.forward(self.spec, _threads(), x, mask, statistics, peers, weight, running, eps, output)
         if mask is not None and values_seen is not None:
             values_seen.add_(mask.sum())
         return y, statistics
@@ -60,7 +60,7 @@ class NativeStep(Step):
         y = torch.empty_like(x)
         mask = mask if mask is None else dense_mask(mask)
         output = y, bias, self._arranged(residual), activation
-        extension.normalize(self.layout, _threads(), x, mask, statistics, output)
+        extension.normalize(self.spec, _threads(), x, mask, statistics, output)
         return y
 
     def backward(
@@ -85,7 +85,7 @@ class NativeStep(Step):
             dx, peers = torch.empty_like(x) if dz is None or needs[3] else dz, self._peers(envelope)
         dweight = torch.empty_like(self._like_weight) if needs[1] else None
         dbias = torch.empty_like(self._like_bias) if needs[2] else None
-        extension.backward(self.layout, _threads(), x, mask, statistics, peers, output, dy, dz, dx, dweight, dbias)
+        extension.backward(self.spec, _threads(), x, mask, statistics, peers, output, dy, dz, dx, dweight, dbias)
         return dx, dweight, dbias, (dy if dz is None else dz) if needs[3] else None
 
     def as_rows(self, statistics: Kept) -> Tensor:
@@ -95,7 +95,7 @@ class NativeStep(Step):
 
     def bias_as_it_was(self, bias: Tensor, statistics: Kept) -> Tensor:
         copy = torch.empty_like(self._like_bias)
-        extension.copy_bias(self.layout, bias, copy)
+        extension.copy_bias(self.spec, bias, copy)
         return copy
 
     def _arranged(self, tensor: Tensor | None) -> Tensor | None:

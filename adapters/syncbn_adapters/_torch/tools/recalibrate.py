@@ -29,7 +29,7 @@ from .uneven import Batch, UntilAllDone, outside_loops
 _CALLER = "recalibrate"
 
 
-class _Tally:
+class _Seen:
     """The moments of all that one layer has seen on this rank."""
 
     def __init__(self, name: str, layer: Any) -> None:
@@ -60,40 +60,40 @@ def _merged(rows: Any) -> Moments:
         return merge_moments(Moments(rows[:, 0], rows[:, 1 : 1 + width], rows[:, 1 + width :]))
 
 
-def _add_up(tallies: list[_Tally]) -> None:
+def _add_up(all_seen: list[_Seen]) -> None:
     """With one read of each device: on a lazy one, every read runs the batch's collectives again."""
-    by_device: dict[torch.device, list[tuple[_Tally, Tensor]]] = collections.defaultdict(list)
-    for tally in tallies:
-        for vector in tally.pending:
-            by_device[vector.device].append((tally, vector))
-        tally.pending = []
+    by_device: dict[torch.device, list[tuple[_Seen, Tensor]]] = collections.defaultdict(list)
+    for seen in all_seen:
+        for vector in seen.pending:
+            by_device[vector.device].append((seen, vector))
+        seen.pending = []
     for calls in by_device.values():
         values = on_host(torch.cat([vector for _, vector in calls]))
-        for tally, vector in calls:
+        for seen, vector in calls:
             row, values = np.split(values, [len(vector)])
-            tally.total = _merged(np.stack([tally.as_row(), row]))
+            seen.total = _merged(np.stack([seen.as_row(), row]))
 
 
 @contextmanager
-def _observed(model: nn.Module, tallies: list[_Tally]) -> Iterator[None]:
+def _observed(model: nn.Module, all_seen: list[_Seen]) -> Iterator[None]:
     """The model is as in evaluation, with no dropout, but for the layers that take batch statistics."""
     modes = [(module, module.training) for module in model.modules()]
     # A subclass's own forward may move these by itself.
     buffers = [
-        (tally.layer, name, buffer, buffer.clone())
-        for tally in tallies
+        (seen.layer, name, buffer, buffer.clone())
+        for seen in all_seen
         for name in ("running_mean", "running_var", "num_batches_tracked")
-        if (buffer := getattr(tally.layer, name)) is not None and not nn.parameter.is_lazy(buffer)
+        if (buffer := getattr(seen.layer, name)) is not None and not nn.parameter.is_lazy(buffer)
     ]
     try:
         for module, _ in modes:
             module.training = False  # not eval(), which a model may have given effects that last
-        for tally in tallies:
-            tally.layer.training, tally.layer._syncbn.observer = True, tally.observe
+        for seen in all_seen:
+            seen.layer.training, seen.layer._syncbn.observer = True, seen.observe
         yield
     finally:
-        for tally in tallies:
-            tally.layer._syncbn.observer = None
+        for seen in all_seen:
+            seen.layer._syncbn.observer = None
         for module, training in modes:
             module.training = training
         for layer, name, buffer, values in buffers:
@@ -137,13 +137,13 @@ def recalibrate(
     check_model(model, _CALLER)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, SyncBatchNorm)}
     frozen = _frozen(model, list(layers.values()))
-    tallies = [
-        _Tally(name, layer)
+    all_seen = [
+        _Seen(name, layer)
         for name, layer in layers.items()
         if layer.track_running_stats and layer.running_mean is not None and layer.running_var is not None
         if layer not in frozen
     ]
-    if not tallies:
+    if not all_seen:
         warnings.warn(
             f"recalibrate found no synchronised layer with running statistics to set in this {type(model).__name__}; "
             "convert it first. Frozen layers are left alone.",
@@ -151,29 +151,29 @@ def recalibrate(
         )
     steps = zip(batches) if is_unsynced() else UntilAllDone(adapter._runtime, batches, _CALLER)
     with torch.no_grad():
-        with outside_loops(), _observed(model, tallies), compat.without_the_compiler():
+        with outside_loops(), _observed(model, all_seen), compat.without_the_compiler():
             for batch, *_ in steps:
                 model(batch) if forward is None else forward(model, batch)
-                _add_up(tallies)
-        tallies = [tally for tally in tallies if not nn.parameter.is_lazy(tally.layer.running_mean)]
-        totals = [_over_all_ranks(adapter._runtime, tally) for tally in tallies]
-        for tally, (count, mean, m2) in zip(tallies, totals):  # only now, so that a fault changes nothing
+                _add_up(all_seen)
+        all_seen = [seen for seen in all_seen if not nn.parameter.is_lazy(seen.layer.running_mean)]
+        totals = [_over_all_ranks(adapter._runtime, seen) for seen in all_seen]
+        for seen, (count, mean, m2) in zip(all_seen, totals):  # only now, so that a fault changes nothing
             if count > 1:
-                tally.layer._syncbn.history.forget_ddp()  # what that overwrote no longer matters
-                for buffer, values in ((tally.layer.running_mean, mean), (tally.layer.running_var, m2 / (count - 1))):
+                seen.layer._syncbn.history.forget_ddp()  # what that overwrote no longer matters
+                for buffer, values in ((seen.layer.running_mean, mean), (seen.layer.running_var, m2 / (count - 1))):
                     buffer.copy_(torch.from_numpy(values).to(buffer.dtype))
 
 
-def _over_all_ranks(runtime: Runtime, tally: _Tally) -> Moments:
+def _over_all_ranks(runtime: Runtime, seen: _Seen) -> Moments:
     """Outside a layer's own process_group the ranks may hold other layers, or other channels."""
-    state, rows = tally.layer._syncbn, tally.as_row()[None]
+    state, rows = seen.layer._syncbn, seen.as_row()[None]
     if not is_unsynced():
-        group = whole_job(runtime, _CALLER, state.request.given, tally.layer.running_mean.device)
-        rows = share_numbers(group, f"{_CALLER} of {state.identity.name or tally.name}", rows[0])
+        group = whole_job(runtime, _CALLER, state.request.given, seen.layer.running_mean.device)
+        rows = share_numbers(group, f"{_CALLER} of {state.identity.name or seen.name}", rows[0])
     total = _merged(rows)
     if not np.isfinite(total.mean + total.m2).all():
         raise ValueError(
-            f"recalibrate found an inf or NaN in the input of layer '{tally.name}', and has changed nothing. Leave "
+            f"recalibrate found an inf or NaN in the input of layer '{seen.name}', and has changed nothing. Leave "
             "such batches out, or use masked() if it lies in their padding."
         )
     return total

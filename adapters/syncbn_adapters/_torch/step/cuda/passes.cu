@@ -173,7 +173,7 @@ struct GradientSums {
 };
 
 // Leaves each lane's total in its first level. All threads must call it.
-template <class Sums> __device__ void join_levels(const Place& at, Sums& own) {
+template <class Sums> __device__ void add_up_levels(const Place& at, Sums& own) {
     __shared__ Sums handed_on[THREADS / 2];
 #pragma unroll 1
     for (unsigned half = THREADS / 2; half; half /= 2) {
@@ -188,8 +188,8 @@ template <class Sums> __device__ void join_levels(const Place& at, Sums& own) {
 
 // True in the thread that ends up with a lane's total over all parts. The order of the additions is fixed, so it does
 // not matter which block comes last and does them.
-template <class Sums> __device__ bool join(const Call& a, const Place& at, Sums& own) {
-    join_levels(at, own);
+template <class Sums> __device__ bool add_up_parts(const Call& a, const Place& at, Sums& own) {
+    add_up_levels(at, own);
     if (at.parts == 1) return at.level == 0;
     Sums* of_parts = (Sums*)a.work + (long long)at.tile * at.parts * at.lanes + at.lane;
     if (at.level == 0) of_parts[at.part * at.lanes] = own;
@@ -197,7 +197,7 @@ template <class Sums> __device__ bool join(const Call& a, const Place& at, Sums&
     own = Sums{};
     if (!at.is_idle())
         for (unsigned part = at.level; part < at.parts; part += at.levels) own.add(of_parts[part * at.lanes]);
-    join_levels(at, own);
+    add_up_levels(at, own);
     return at.level == 0;
 }
 
@@ -207,7 +207,7 @@ KERNEL sum_forward(Call a) {
     Loads loads;
     for (Walk<true> walk(a, at); walk.load<false>(a, loads);) own.add(a, loads);
     write_header(a);
-    if (join(a, at, own))
+    if (add_up_parts(a, at, own))
         EACH(k, OWNED) write_moments(a, at.channel + k, own.count, own.centre[k], own.offsets[k], own.squares[k]);
 }
 
@@ -229,7 +229,7 @@ KERNEL sum_backward(Call a) {
         own.add(more);
     }
     write_header(a);
-    if (join(a, at, own)) EACH(k, OWNED) write_gradient_sums(a, at.channel + k, own.dz[k], own.centred[k]);
+    if (add_up_parts(a, at, own)) EACH(k, OWNED) write_gradient_sums(a, at.channel + k, own.dz[k], own.centred[k]);
 }
 
 // ---- Apply
