@@ -213,6 +213,10 @@ class Runtime(ABC):
     def world(self) -> World | None:
         """The same object for as long as the job lasts; None before it starts. Every layer call asks, so be quick."""
 
+    def running(self) -> Runtime:
+        """The one to ask for as long as the present job lasts, where this one stands for several."""
+        return self
+
     def describe(self, process_group: object) -> UsersGroup | None:
         """From the runtime's own handle of a group. None stands for the whole job, whatever its size may become."""
         raise TypeError(f"syncbn_adapters.{self.name} has no process groups, got {process_group!r}; pass scope=")

@@ -62,6 +62,9 @@ class WhicheverRuns(Runtime):
     def world(self) -> World | None:
         return _running()[1]
 
+    def running(self) -> Runtime:
+        return _running()[0] or self
+
     @property
     def name(self) -> str:  # type: ignore[override]
         runtime = _running()[0]

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from syncbn_adapters._runtimes.torch_channel import Channel
 from syncbn_adapters._sync.group import Group
 from syncbn_adapters._sync.transports.runtime import OverRuntime
-from syncbn_adapters._torch.call.state import LayerState
+from syncbn_adapters._torch.call.plans import Plans
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core.settings import read_settings
 
@@ -33,5 +33,5 @@ def own_nccl_group() -> Any:
 def layer_over_nccl() -> Iterator[Callable[..., SyncBatchNorm]]:
     channel = Channel(own_nccl_group(), torch.device("cuda", 0))
     group = Group((0,), 0, read_settings(), OverRuntime("torch_distributed", channel))
-    with mock.patch.object(LayerState, "group", lambda state, device: group):
+    with mock.patch.object(Plans, "group", lambda plans, device: group):
         yield functools.partial(SyncBatchNorm, device="cuda")

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from syncbn_adapters._cli import check
 from syncbn_adapters._sync.transports.mailbox_memory import ROW_BYTES
-from syncbn_adapters._torch.call import state
+from syncbn_adapters._torch.call import plans
 from syncbn_adapters._torch.step.choose import choose_step
 from tests.gpu.device import all_through_the_mailbox, held, lag, let_launches_queue
 from tests.gpu.steps import LaterStep, warm_layer
@@ -53,7 +53,7 @@ def test_one_rank_takes_another_step_than_its_peers(job, kind):
     }.get(kind, batches[0])
     layer = call = randomise(job.layer(dtype=batches[job.rank].x.dtype))
     if is_odd and kind == "other kernels":
-        portable = mock.patch.object(state, "choose_step", lambda _, inputs: choose_step("portable", inputs))
+        portable = mock.patch.object(plans, "choose_step", lambda _, inputs: choose_step("portable", inputs))
         job.cleanups.enter_context(portable)
     if is_odd and kind == "a compiled graph":
         torch._dynamo.reset()

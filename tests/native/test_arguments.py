@@ -22,11 +22,11 @@ SIGNATURES = {
     "backward": [*SHARED, "peers", EPILOGUE, "dy", "dz", "dx", "dweight", "dbias"],
     "checksum": ["spec", "threads", "padded", "sides"],
     "pad": ["spec", "threads", "y", "padded", "sides"],
-    "copy_bias": ["spec", "bias", "copy"],
+    "copy_bias": ["spec", "bias"],
 }
 TENSORS = {
     **dict.fromkeys(["x", "y", "residual", "dy", "dz", "dx"], (SHAPE, np.float32)),
-    **dict.fromkeys(["weight", "bias", "running_mean", "running_var", "dweight", "dbias", "copy"], (3, np.float32)),
+    **dict.fromkeys(["weight", "bias", "running_mean", "running_var", "dweight", "dbias"], (3, np.float32)),
     "padded": ((2, 4, 6), np.float32),
     "mask": ((2, 4), np.uint8),
     "statistics": ((5, 3), np.float64),

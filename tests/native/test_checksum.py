@@ -48,7 +48,8 @@ def check(kernels, dtype, device="cpu"):
         layout = draw.choice([torch.contiguous_format, torch.channels_last])
         values = draw.choice(CONTENTS)(torch.randn(draw.choice(SHAPES), generator=generator))
         y = values.to(dtype).contiguous(memory_format=layout)
-        checksum = OutputPasses.of(choose_step(kernels, Inputs(y.to(device), None, None, None, None, None))).checksum
+        step = choose_step(kernels, Inputs(y.to(device), None, None, None, None, None))
+        checksum = OutputPasses.of(step, y.to(device).device).checksum
         before = torch.as_tensor(checksum(y.to(device)))
         assert torch.equal(torch.as_tensor(checksum(y.to(device, copy=True))), before)
         for _ in range(30):

@@ -9,9 +9,10 @@ from unittest import mock
 import pytest
 import torch
 
+import syncbn
 from syncbn_adapters._native import extension
 from syncbn_adapters._sync.group import Envelope
-from syncbn_adapters._torch.call.state import Plan
+from syncbn_adapters._torch.call.plans import Plan
 from syncbn_adapters.torch_distributed import SyncBatchNorm
 from syncbn_core import SyncError
 from tests.rig.oracle import assert_close, assert_unchanged, check_step, randomise, snapshot, unequal_batches
@@ -25,30 +26,46 @@ def set_up(job, width=3):
     return layer
 
 
-def test_it_is_one_native_call_each_way_which_gathers_by_itself(job):
-    layer, x = set_up(job), unequal_batches(job, (3, 2))[job.rank].x.requires_grad_()
-    with job.api.masked(layer, x[:, 0] > -9):  # which leaves no trace
-        layer(x)
+def calls_of_a_step(job, model, sizes):
+    """Those of our Python functions, and of the extension's passes, in the step that waited least for its peer."""
 
-    def calls_of_one_step():
+    def count(x):
         ours, native = [], []
 
         def note(frame, event, function):
-            if event == "call" and frame.f_globals.get("__name__", "").startswith("syncbn_"):
+            if event == "call" and frame.f_globals.get("__name__", "").startswith("syncbn"):
                 ours.append(frame.f_code.co_name)
-            elif event == "c_call" and function.__self__ is extension and function is not extension.signature:
+            elif event == "c_call" and function.__self__ is extension:
                 native.append(function.__name__)
 
         job.share()
         sys.setprofile(note)
-        layer(x).backward(x.detach())
+        model(x).backward(x.detach())
         sys.setprofile(None)
-        return ours, native
+        return ours, [name for name in native if name not in ("kind_of", "dense_sizes", "copy_bias")]
 
-    ours, native = min((calls_of_one_step() for _ in range(10)), key=lambda calls: len(calls[0]))  # waits take more
+    counts = [count(torch.randn(size, 3, 2, requires_grad=True)) for size in sizes]
+    return min(counts, key=lambda calls: len(calls[0]))
+
+
+@pytest.mark.parametrize("sizes", [[4] * 10, range(5, 15)], ids=["one size", "new sizes"])
+def test_it_is_one_native_call_each_way_and_few_of_pythons(job, sizes):
+    layer, x = randomise(syncbn.SyncBatchNorm(3, scope="global")), unequal_batches(job, (3, 2))[job.rank].x
+    check_step(job, layer, unequal_batches(job, (3, 2)))
+    with syncbn.masked(layer, x[:, 0] > -9):  # which leaves no trace
+        layer(x)
+    ours, native = calls_of_a_step(job, layer, sizes)
     assert native == ["forward", "backward"]
-    assert "train_eagerly" in ours
-    assert not {"exchange", "check_inputs", "arrange", "open_blocks", "_in_blocks", "<genexpr>"} & set(ours)
+    assert len(ours) <= 1, (len(ours), ours)
+
+
+def test_a_fused_step_makes_few_calls(job):
+    layer = randomise(syncbn.SyncBatchNorm(3, scope="global"))
+    model = syncbn.fuse(torch.nn.Sequential(layer, torch.nn.SiLU()))
+    check_step(job, layer, unequal_batches(job, (3, 2)), activation=model[1], call=model)
+    ours, native = calls_of_a_step(job, model, [4] * 10)
+    assert native == ["forward", "differs", "normalize", "backward"]
+    assert len(ours) <= 1, (len(ours), ours)
 
 
 @pytest.mark.parametrize("late_in", ["forward", "backward"])
@@ -101,16 +118,20 @@ def test_an_interrupt_on_the_way_back_to_python_leaves_the_group(job):
             layer(x)
 
 
-def test_plans_do_not_pile_up_as_shapes_vary():
+def test_one_plan_serves_all_sizes():
     def live_plans():
         gc.collect()
-        return sum(type(thing) in (Plan, Envelope) for thing in gc.get_objects())
+        return sum(type(thing) is Plan for thing in gc.get_objects())
 
     layer, before = SyncBatchNorm(3), live_plans()
     for length in range(2, 300):
-        x = torch.randn(2, 3, length)
+        x = torch.randn(2 + length % 5, 3, length)
         assert_close(layer(x), torch.nn.functional.batch_norm(x, None, None, training=True), 2e-5)
-    assert 0 < live_plans() - before <= 32 + 1
+    assert live_plans() - before == 1
+    for step in range(100):
+        layer.eps = 1e-5 + step * 1e-7
+        layer(x)
+    assert live_plans() - before <= 32
 
 
 @pytest.mark.parametrize("change", [lambda t: t.mT.contiguous().mT if t.dim() > 1 else t, torch.Tensor.double])

@@ -70,8 +70,8 @@ class Link:
 class Exchanges:
     """The exchanges of one call of a layer: a forward pass, and any backward pass that belongs to it.
 
-    It takes a number on the user's thread, and so in program order. Messages pair by that number, whatever order the engine
-    runs them in, and their headers then show whether all ranks were in the same layer.
+    It takes a number on the user's thread, and so in program order. Messages pair by that number, whatever order the
+    engine runs them in, and their headers then show whether all ranks were in the same layer.
     """
 
     def __init__(self, group: Group, identity: Identity, width: int, in_program_order: bool) -> None:

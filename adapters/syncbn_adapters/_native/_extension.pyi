@@ -74,15 +74,20 @@ def checksum(spec: _Spec, threads: int, padded: _Tensor, sides: _Sides | None, /
 def pad(spec: _Spec, threads: int, y: _Tensor, padded: _Tensor, sides: _Sides, /) -> None:
     """Write `y` with zeros around it."""
 
-def copy_bias(spec: _Spec, bias: _Tensor, copy: _Tensor, /) -> None: ...
+def copy_bias(spec: _Spec, bias: _Tensor, /) -> bytearray:
+    """Its bytes, which the other functions take for a bias."""
+
 def use_dlpack(table: object, classes: tuple[type, type], is_neg: Callable[[Any], bool], /) -> None:
     """From now on, read tensors of exactly these classes through their `__dlpack_c_exchange_api__`."""
 
-def signature(*tensors: object) -> bytes | None:
-    """All that a step depends on in these tensors, or Nones: shapes, strides, dtypes, devices and lazy values.
+def kind_of(x: object, residual: object, mask: object, /, *vectors: object) -> bytes | None:
+    """All that the checks and the choice of a step depend on in these tensors, or Nones. That leaves out most sizes.
 
     None if DLPack cannot show one of them.
     """
+
+def dense_sizes(channels_last: bool, dtype: int, x: object, /, *alike: object) -> tuple[int, int, int] | None:
+    """Outer, channels and inner, if all but the Nones have this dtype and layout, one shape, values and no gaps."""
 
 def instruction_set() -> str:
     """The one in use: "avx512", "avx2" or "baseline"."""

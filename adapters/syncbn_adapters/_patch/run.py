@@ -64,7 +64,7 @@ class Run(NamedTuple):
 
     def _report_at_first_step(self, patch: Patch) -> None:
         """Only then is the rank known, and the model whole."""
-        from .._torch.call.state import before_next_plan
+        from .._torch.call.plans import before_next_plan
 
         def report(world: World | None) -> None:
             if self.marker is not None:

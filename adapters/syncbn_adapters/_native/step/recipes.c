@@ -1,22 +1,17 @@
 /* What it takes to make a layer's output again: its bias as it was, a checksum of its values, and padding. */
 #include "arguments.h"
 
-#include <string.h>
-
 #include "../kernels/checksum.h"
 
 static PyObject *copy_bias(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *spec_object, *bias_object, *copy_object;
+    PyObject *spec_object, *bias_object;
     Spec spec;
-    void *bias, *copy;
-    if (!PyArg_ParseTuple(args, "OOO:copy_bias", &spec_object, &bias_object, &copy_object) ||
-        !read_spec(spec_object, 1, &spec) ||
-        !read_tensor(bias_object, "bias", REQUIRED, spec.dense.channels, item_bytes(spec.bias), &bias) ||
-        !read_tensor(copy_object, "copy", REQUIRED, spec.dense.channels, item_bytes(spec.bias), &copy))
+    void *bias;
+    if (!PyArg_ParseTuple(args, "OO:copy_bias", &spec_object, &bias_object) || !read_spec(spec_object, 1, &spec) ||
+        !read_tensor(bias_object, "bias", REQUIRED, spec.dense.channels, item_bytes(spec.bias), &bias))
         return NULL;
-    memmove(copy, bias, spec.dense.channels * item_bytes(spec.bias));
-    return new_none();
+    return PyByteArray_FromStringAndSize(bias, (Py_ssize_t)(spec.dense.channels * item_bytes(spec.bias)));
 }
 
 static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)

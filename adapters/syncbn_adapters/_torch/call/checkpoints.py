@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from torch.autograd.function import FunctionCtx
 from ..common import compat
 
 _TORCHS_CHECKPOINT = vars(torch.utils.checkpoint)
+_SPANS_KEPT = 8  # if an older one matters, so do these, which ended later
 
 
 class Place(NamedTuple):
@@ -49,11 +51,34 @@ class Span:
         self.block, self.end = None, compat.next_node_number()
 
 
+class EarlierCalls:
+    """Of one layer. It is all that there is to go by under a checkpoint wrapper that hides its calls."""
+
+    def __init__(self) -> None:
+        self.latest_moved: bool | None = None  # the running statistics
+        self.latest_spans: Sequence[Span] = ()
+        self.recent_spans: Sequence[Span] = ()
+        # Calls of `moments` share a state by chance, so one in a backward pass may be new. For them it holds, of each
+        # kind of wrapper that an earlier one ran in, whether that showed itself.
+        self.wrappers: set[bool] | None = None
+
+    def remember(self, blocks: Sequence[Any]) -> Sequence[Span]:
+        spans = [block.span for block in blocks if block.span is not None]
+        self.recent_spans = [*(span for span in self.recent_spans if span not in spans), *spans][-_SPANS_KEPT:]
+        return spans
+
+
+def may_be_in_a_checkpoint() -> bool:
+    """A Function switches forward-mode AD off, as inference mode does too, and torch's checkpoint sets hooks."""
+    is_backward = compat.current_backward() != compat.NO_BACKWARD
+    return is_backward or not compat.is_forward_ad_enabled() or compat.saved_tensor_hooks(True) is not None
+
+
 def find_place() -> Place | None:
-    """None where there is no sign of a checkpoint: a Function switches forward-mode AD off, and torch's sets hooks."""
-    backward = compat.current_backward()
-    if backward == compat.NO_BACKWARD and compat.is_forward_ad_enabled() and compat.saved_tensor_hooks(True) is None:
+    """None where there is no sign of a checkpoint."""
+    if not may_be_in_a_checkpoint():
         return None
+    backward = compat.current_backward()
     entered: list[object] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

@@ -1,4 +1,4 @@
-"""Where every call begins. Under `absent`, `masked` or `recalibrate` it is turned into ordinary calls."""
+"""Where every call begins. The usual one goes straight to its step, and blocks turn any other into simpler calls."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from torch import Tensor
 from ..common import compat
 from ..common.checks import check_inputs, is_dtensor, is_recorded_by_xla
 from ..common.inputs import Inputs, replaced
-from .modes import Block, Masking, Unsynced, innermost, open_blocks
+from .checkpoints import may_be_in_a_checkpoint
+from .eager import train_eagerly
+from .modes import Block, Masking, Unsynced, innermost, open_blocks, this_thread
 from .record import CallRecord, begin
 from .route import route
 from .stand_in import StandIn, zeros_that_expect_no_gradient
@@ -25,10 +27,26 @@ def sync_batch_norm(state: LayerState, inputs: Inputs) -> Tensor:
 
 @compat.never_compiled
 def _eagerly(state: LayerState, inputs: Inputs, between_graphs: bool = False) -> Tensor:
+    if not between_graphs and _is_usual(state, inputs):
+        state.earlier_calls.latest_spans = ()
+        return train_eagerly(CallRecord(state, inputs), inputs)
     record, blocks = begin(state, inputs)
     if between_graphs:
         record.hidden_by = "it is under torch.compile"
-    return _in_blocks(record, blocks, inputs) if blocks or state.observer else route(record, inputs)
+    return _in_blocks(record, blocks, inputs) if blocks or state.history.observer else route(record, inputs)
+
+
+def _is_usual(state: LayerState, inputs: Inputs) -> bool:
+    """It trains on ordinary tensors, in no block or checkpoint, with nobody looking on. Its plan checks the rest."""
+    x, residual = inputs.x, inputs.residual
+    return (
+        inputs.training
+        and type(x) is Tensor
+        and (residual is None or (type(residual) is Tensor and residual.dtype is x.dtype))
+        and not (this_thread.blocks or state.history.observer or compat.is_observed() or may_be_in_a_checkpoint())
+        and (x.is_cpu or x.is_cuda)
+        and x.numel() > 0
+    )
 
 
 _outside_graph = compat.outside_graphs(_eagerly)
@@ -49,7 +67,7 @@ def _in_graph(state: LayerState, inputs: Inputs) -> Tensor:
 def _in_blocks(record: CallRecord, blocks: Sequence[Block], inputs: Inputs) -> Tensor:
     state, x = record.state, inputs.x
     masking = innermost(blocks, Masking) if inputs.mask is None else None
-    observer = state.observer if inputs.training else None
+    observer = state.history.observer if inputs.training else None
     if masking is not None or record.absent:
         check_inputs(state.identity, inputs)
     if masking is not None:

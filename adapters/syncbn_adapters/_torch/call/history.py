@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Callable, Optional
 
 import torch
 from torch import Tensor
 
 from ..common import compat
 from ..common.ddp import Broadcast, broadcast_of
+from ..common.inputs import Running
+
+Observer = Callable[[Tensor, Optional[Tensor], Running], None]  # of the input, its mask and the buffers
 
 
 class _Clock:
@@ -24,9 +30,19 @@ class History:
         self._unmasked = 0
         self._under_masks: dict[torch.device, Tensor] = {}  # left on their device, so that no step waits for it
         self.trained_at = 0
+        self.observer: Observer | None = None
         self.forget_ddp()
         self._resting_since = _clock.now
         self._earlier_rest: tuple[int, float] = (0, 0)  # the latest in which any layer trained
+
+    @contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        """In this block a training call leaves the buffers alone, and shows its input to the observer."""
+        self.observer = observer
+        try:
+            yield
+        finally:
+            self.observer = None
 
     def forget_ddp(self) -> None:
         self._ddp: weakref.ref[object] | None = None  # the latest that it has trained under,

@@ -10,6 +10,8 @@ from typing import TypeVar, Union
 
 from torch import Tensor
 
+from syncbn_core.message import Identity
+
 from ..common.checks import check_extras
 from ..common.compat import is_compiling
 from .checkpoints import Place, Span, find_place
@@ -45,11 +47,25 @@ class Masking(Block):
         # their names too, under a key that is the same in every step.
         self.key = (this_thread.number, len([block for block in this_thread.blocks if isinstance(block, Masking)]))
 
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with inside(self):
+            for state, name in self._names.items():
+                # As an Identity, since torch 2.6 would recompile for a str.
+                state.masks.names[self.key], state.masks.were_used = Identity(name), True
+                if self.span is not None:  # in a graph under no_grad, an eval-mode call leaves no trace
+                    state.earlier_calls.remember([self])
+            try:
+                yield
+            finally:
+                for state in self._names:
+                    state.masks.names.pop(self.key, None)
+
     def applies_to(self, state: LayerState, training: bool) -> bool:
-        return self.key in state.masked_as if is_compiling() else state in self._names
+        return self.key in state.masks.names if is_compiling() else state in self._names
 
     def _name_of(self, state: LayerState) -> str:
-        return (state.masked_as[self.key].name or "") if is_compiling() else self._names[state]
+        return (state.masks.names[self.key].name or "") if is_compiling() else self._names[state]
 
     def ask(self, state: LayerState, x: Tensor) -> Tensor | None:
         return self._source if isinstance(self._source, Tensor) else self._source(self._name_of(state), x)

@@ -45,8 +45,9 @@ _EXCHANGES = "syncbn_exchange"
 library, _exchanges = (torch.library.Library(namespace, "DEF") for namespace in ("syncbn", _EXCHANGES))
 
 CALL = (
-    "Tensor? mask, Tensor? weight, Tensor layer_id, Tensor(a!) turn, Tensor(b!)? running_mean, Tensor(c!)? running_var, "
-    "Tensor(d!)? counter, float? momentum, float eps, bool needs_grad, bool training, bool may_sync"
+    "Tensor? mask, Tensor? weight, Tensor layer_id, Tensor(a!) turn, Tensor(b!)? running_mean, "
+    "Tensor(c!)? running_var, Tensor(d!)? counter, float? momentum, float eps, bool needs_grad, bool training, "
+    "bool may_sync"
 )
 _GRADIENTS = (
     "Tensor? after, bool[] needs, Tensor statistics, Tensor call_id, Tensor? weight, Tensor? bias, Tensor? mask"
@@ -125,7 +126,7 @@ def resume(call_id: Tensor, inputs: Inputs) -> CallRecord:
     record = CallRecord(LayerState.of(call_id), inputs)
     _, synced, record.number = call_id.tolist()
     record.synced = bool(synced)
-    record.follow(record.state.plan(inputs), inputs)
+    record.plan = record.state.plans.find(inputs, record.synced)
     return record
 
 

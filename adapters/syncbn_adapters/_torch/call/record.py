@@ -9,16 +9,15 @@ from torch import Tensor
 from syncbn_core.message import Direction
 
 from ..._sync.group import Envelope, Group
-from ..common.activation import Activation
-from ..common.checks import check_momentum
 from ..common.compat import NO_BACKWARD
 from ..common.inputs import Gradients, Inputs, replaced
 from ..step.base import Kept, Step
 from . import replay
 from .checkpoints import Span, find_place
 from .modes import Absence, Block, Masking, Unsynced, innermost, open_blocks, this_thread
+from .plans import Plan
 from .profiling import profiled
-from .state import LayerState, Plan
+from .state import LayerState
 
 _FIRST_AND_REPEAT = Direction.FORWARD, Direction.RECOMPUTED_FORWARD
 
@@ -42,12 +41,7 @@ class CallRecord:
     # These are settled by `prepare_forward`, for a call that takes a step.
     number: int | None = None  # among the layer's synchronised calls, and so the same on every rank
     moved = False  # whether its batch has entered the running statistics
-    activation: Activation | None  # the layer's own
-    eps: float
     plan: Plan
-    step: Step
-    width: int
-    group: Group  # one of this rank alone, if the call does not synchronise
 
     def __init__(self, state: LayerState, inputs: Inputs, blocks: Sequence[Block] = ()) -> None:
         self.state = state
@@ -71,11 +65,8 @@ class CallRecord:
     ) -> tuple[Envelope, Inputs]:
         """Its message's header, and the inputs, without the buffers if this batch has moved them already."""
         state, first, running = self.state, self.first, inputs.running
-        plan, identity = state.plan(inputs), state.identity
-        moves = running is not None and running.momentum != 0
-        if running is not None and running.momentum is not state.checked_momentum:  # a schedule may have set it
-            check_momentum(identity, running.momentum)
-            state.checked_momentum = running.momentum if type(running.momentum) is float else None
+        plan = self.plan = state.plans.find(inputs, self.synced)
+        identity, moves = state.identity, running is not None and running.momentum != 0
         if first is not None and first.number is not None and first.synced == self.synced:
             self.number = first.number
         else:
@@ -84,28 +75,31 @@ class CallRecord:
             moves = moves and not (first or self).moved
             inputs = inputs if moves else replaced(inputs, running=None)
         elif inputs.training and not self.in_backward:
-            state.latest_moved = moves
-        self.follow(plan, inputs)
+            state.earlier_calls.latest_moved = moves
         if moves:
             (first or self).moved = True
-            values_seen = state.history.add_batch(plan.positions, inputs.mask, len(self.group.ranks) * self.synced)
+            positions, ranks = inputs.x.numel() // plan.width, len(plan.group.ranks) * self.synced
+            values_seen = state.history.add_batch(positions, inputs.mask, ranks)
             inputs = inputs if values_seen is None else inputs._replace(values_seen=values_seen)
-        return self.group.envelope(identity, directions[self.is_repeat], needs_grad, plan.width, self.number), inputs
+        return plan.group.envelope(identity, directions[self.is_repeat], needs_grad, plan.width, self.number), inputs
 
-    def follow(self, plan: Plan, inputs: Inputs) -> None:
-        self.plan, self.step, self.width = plan, plan.step, plan.width
-        self.activation, self.eps = inputs.activation, inputs.eps
-        self.group = (plan.group or self.state.join(plan)) if self.synced else self.state.solo
+    @property
+    def step(self) -> Step:
+        return self.plan.step
+
+    @property
+    def group(self) -> Group:
+        return self.plan.group
 
     def envelope(self, direction: Direction) -> Envelope:
         """For a message of its backward pass."""
-        return self.group.envelope(self.state.identity, direction, True, self.width, self.number or 0)
+        return self.plan.group.envelope(self.state.identity, direction, True, self.plan.width, self.number or 0)
 
     def backward(
         self, inputs: Inputs, statistics: Kept, y: Tensor | None, dy: Tensor, needs: Sequence[bool]
     ) -> Gradients:
         envelope = self.envelope(Direction.BACKWARD) if needs[0] else None
-        run = profiled(self.step.backward, self.group, self.state.identity, "backward")
+        run = profiled(self.plan.step.backward, self.plan.group, self.state.identity, "backward")
         return run(envelope, inputs, statistics, y, dy, needs)
 
 
@@ -117,13 +111,13 @@ def begin(state: LayerState, inputs: Inputs) -> tuple[CallRecord, Sequence[Block
         earlier, blocks = replay.recall(state, training, place)
         record = CallRecord(state, inputs, blocks)
         record.is_repeat, record.first = True, earlier and (earlier.first or earlier)
-        record.moved = bool(state.latest_moved)  # for want of a `first`
+        record.moved = bool(state.earlier_calls.latest_moved)  # for want of a `first`
     else:
-        state.latest_spans = ()
+        state.earlier_calls.latest_spans = ()
         if this_thread.blocks:
             blocks = open_blocks(state, training)
-            if place is not None or state.wrappers is None:
-                state.latest_spans = replay.remember(state, blocks)
+            if place is not None or state.earlier_calls.wrappers is None:
+                state.earlier_calls.latest_spans = state.earlier_calls.remember(blocks)
             for block in this_thread.blocks:
                 block.saw_a_call = True
         record = CallRecord(state, inputs, blocks)

@@ -15,11 +15,9 @@ import torch
 from syncbn_core import SyncError
 
 from ..common import compat
-from .checkpoints import Place, Span, prove_that_torchs_are_found
+from .checkpoints import Place, prove_that_torchs_are_found
 from .modes import Block, Masking, Unsynced, open_blocks
 from .state import LayerState
-
-_SPANS_KEPT = 8  # if an older one matters, so do these, which ended later
 
 
 class _Recording:
@@ -45,19 +43,20 @@ def _recordings(checkpoint: object) -> dict[tuple[LayerState, bool], _Recording]
 
 
 def is_repeat(state: LayerState, training: bool, place: Place) -> bool:
+    wrappers = state.earlier_calls.wrappers
     # A layer that has trained nowhere but in backward passes has nothing to repeat.
-    if not place.is_repeat or (training and state.latest_moved is None):
+    if not place.is_repeat or (training and state.earlier_calls.latest_moved is None):
         return False
-    if state.wrappers is None or False in state.wrappers:
+    if wrappers is None or False in wrappers:
         return True
     if place.repeating is not None and (state, training) in _recordings(place.repeating):
         return True
-    return bool(state.wrappers) and (torch.is_grad_enabled() or bool(place.entered))  # a gradient hook builds no graph
+    return bool(wrappers) and (torch.is_grad_enabled() or bool(place.entered))  # a gradient hook builds no graph
 
 
 def leave(record: object, blocks: Sequence[Block], state: LayerState, training: bool, place: Place) -> None:
-    if state.wrappers is not None and not place.is_repeat:
-        state.wrappers.add(bool(place.entered))
+    if state.earlier_calls.wrappers is not None and not place.is_repeat:
+        state.earlier_calls.wrappers.add(bool(place.entered))
     for checkpoint in place.entered:
         recording = _recordings(checkpoint).setdefault((state, training), _Recording(blocks))
         recording.around = [block for block in recording.around if block in blocks]
@@ -69,7 +68,7 @@ def recall(state: LayerState, training: bool, place: Place) -> tuple[Any, list[B
     again = [block for block in open_blocks(state, training) if place.is_same_repeat(block.place)]
     recording = None if place.repeating is None else _recordings(place.repeating).get((state, training))
     if recording is None:
-        if training or state.was_masked:  # or else there is nothing to get wrong
+        if training or state.masks.were_used:  # or else there is nothing to get wrong
             prove_that_torchs_are_found()
         return None, [*_deduce(state, training, {type(block) for block in again}), *again]
     return recording.take(place.backward), [*recording.around, *again]
@@ -78,16 +77,10 @@ def recall(state: LayerState, training: bool, place: Place) -> tuple[Any, list[B
 # ---- Wrappers that hide their calls
 
 
-def remember(state: LayerState, blocks: Sequence[Block]) -> Sequence[Span]:
-    spans = [block.span for block in blocks if block.span is not None]
-    state.recent_spans = [*(span for span in state.recent_spans if span not in spans), *spans][-_SPANS_KEPT:]
-    return spans
-
-
 def _deduce(state: LayerState, training: bool, entered_again: set[type]) -> list[Block]:
     """From when the running node was made. Without one, the layer's latest call is taken to be the one repeated."""
-    node, blocks = compat.running_node_number(), []
-    for span in state.latest_spans if node is None else [span for span in state.recent_spans if node < span.end]:
+    node, earlier, blocks = compat.running_node_number(), state.earlier_calls, []
+    for span in earlier.latest_spans if node is None else [span for span in earlier.recent_spans if node < span.end]:
         if span.kind in entered_again or not (training or span.kind is Masking):
             continue
         if span.block is not None:

@@ -1,4 +1,4 @@
-"""From an ordinary call to the path that serves it: the eager step, a graph's operators, eval mode or plain torch."""
+"""From any call but the usual one to the path that serves it: the eager step, a graph, eval mode or plain torch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from ...plain import plain_batch_norm
 from ..common import compat
 from ..common.activation import activate
-from ..common.checks import check_inputs, check_transforms, is_dtensor
+from ..common.checks import check_inputs, check_transforms, is_dtensor, is_recorded_by_xla
 from ..common.inputs import Inputs, replaced
 from ..common.layout import holds_its_values
 from .dtensor import run_on_local_tensors
@@ -25,9 +25,6 @@ def route(record: CallRecord, inputs: Inputs) -> Tensor:
     x, weight, bias, residual, mask, activation, running, eps, training, _ = inputs
     compiling = compat.is_compiling()
     tracing = not compiling and compat.is_tracing()
-    is_bare = training and residual is None and not (tracing or compiling or record.in_graph) and type(x) is Tensor
-    if is_bare and x.numel() and not (x.is_meta or compat.dispatch_modes() or compat.is_under_a_transform()):
-        return train_eagerly(record, inputs)  # the usual call, which its plan checks
     state = record.state
     if not tracing:  # the tracer turns sizes into tensors, and warns of every test on them
         check_inputs(state.identity, inputs)
@@ -36,8 +33,8 @@ def route(record: CallRecord, inputs: Inputs) -> Tensor:
         return run_on_local_tensors(route, record, inputs, is_traced)
     if not training and running is not None:
         if not compiling:
-            state.note_use(inputs)
-        elif record.in_graph and state.was_masked and torch.is_grad_enabled() and not is_traced:
+            state.plans.note_form(inputs)
+        elif record.in_graph and state.masks.were_used and torch.is_grad_enabled() and not is_traced:
             running = checked_in_graph(state, running)
         y = evaluate(x, weight, bias, running, eps, mask)
     # torch.func and forward-mode AD cannot see through our operator, and need not where it would send nothing.
@@ -80,7 +77,19 @@ def _train_with_care(record: CallRecord, inputs: Inputs) -> Tensor:
     if compat.is_under_a_transform():
         check_transforms(record.state.identity, *inputs[:4])
     with compat.hidden_from_selective_checkpoints():
+        if record.state.fusion is not None:
+            record.hidden_by = record.hidden_by or _obstacle_to_joining(record, inputs.x)
         return train_eagerly(record, inputs)
+
+
+def _obstacle_to_joining(record: CallRecord, x: Tensor) -> str | None:
+    if record.absent:
+        return "this rank is absent"
+    if type(x) not in (Tensor, torch.nn.Parameter):
+        return f"it is a {type(x).__name__}"
+    if is_recorded_by_xla(x):
+        return "the device's compiler fuses it"
+    return "inference or a dispatch mode" if compat.dispatch_modes() or torch.is_inference_mode_enabled() else None
 
 
 _train_outside_graph = compat.outside_graphs(_train_with_care)

@@ -39,7 +39,7 @@ def differentiable_backward(
         # The saved statistics are constants. Take them again as functions of x; about the saved mean nothing cancels.
         totals = GroupSum.apply(channels.sum(centred), channels.sum(centred * centred), record)
         drift, spread = (total / at_least_one(count) for total in totals)
-        invstd = inverse_std(spread - drift * drift, record.eps)
+        invstd = inverse_std(spread - drift * drift, record.plan.eps)
     gain = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
     if activation is not None:
         with torch.no_grad():

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,47 +13,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from syncbn_core.collective import Runtime, UsersGroup, World
+from syncbn_core.collective import Runtime, UsersGroup
 from syncbn_core.message import Identity
 from syncbn_core.scope import Scope, check_divides, check_scope
 from syncbn_core.settings import read_settings
 
-from ..._sync.group import Group, solo_group
-from ..._sync.setup.groups import Request, find_group
+from ..._sync.group import Group
+from ..._sync.setup.groups import Request
 from ..common.activation import Activation
 from ..common.advice import ADVICE
-from ..common.checks import check_inputs
-from ..common.inputs import Inputs, Running
-from ..common.layout import kind_of
 from ..fuse.fusion import Fusion
-from ..fuse.passes import OutputPasses
-from ..step.base import Step
-from ..step.choose import check_available, choose_step
-from .checkpoints import Span
+from ..step.choose import check_available
+from .checkpoints import EarlierCalls
 from .history import History
+from .plans import Plans
 
 _FORMAT = 3  # of `LayerState.saved()`, which pickles hold
-_MOST_PLANS = 32  # for each layer
 
 _numbers = itertools.count()
 _states: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDictionary()
-before_next_plan: list[Callable[[World | None], None]] = []  # each is called once, as any layer first takes a step
 
 
-class Plan:
-    """What is worked out once for each kind of inputs: that they pass the checks, their step and their group."""
+class Masks:
+    """What a compiled graph needs to know of the `masked` blocks around a layer. `Masking` writes it."""
 
-    def __init__(self, step: Step, world: World | None, device: torch.device, width: int, positions: int) -> None:
-        self.step, self.world, self.device, self.width, self.positions = step, world, device, width, positions
-        self.group: Group | None = None  # until a call synchronises, since finding it may take every rank
-
-    @functools.cached_property
-    def output_passes(self) -> OutputPasses:
-        return OutputPasses.of(self.step)
+    def __init__(self) -> None:
+        self.names: dict[tuple[int, int], Identity] = {}  # the layer's, in each open block
+        self.were_used = False
 
 
 @dataclass(eq=False)
 class LayerState:
+    """Each part below the description has a file of its own, and is written only through that."""
+
     runtime: Runtime
     scope: Scope | None = None
     given: UsersGroup | None = None
@@ -70,22 +60,8 @@ class LayerState:
         check_available(settings.kernels)
         self.request = Request(self.scope, self.given, settings, ADVICE)
         self.identity = Identity(self.name or self.path, self.origin)
-        self.solo = solo_group(settings)
-        self.history = History()
-        self.observer: Callable[[Tensor, Tensor | None, Running], None] | None = None  # while `recalibrate` runs
-        self.masked_as: dict[tuple[int, int], Identity] = {}  # in each open `masked` block
-        self.was_masked = False
-        self.checked_momentum: float | None = None
-        # All that there is to go by under a checkpoint wrapper that hides its calls.
-        self.latest_moved: bool | None = None
-        self.latest_spans: Sequence[Span] = ()
-        self.recent_spans: Sequence[Span] = ()
-        # Calls of `moments` share a state by chance, so one in a backward pass may be new. For them it holds, of each
-        # kind of wrapper that an earlier one ran in, whether that showed itself.
-        self.wrappers: set[bool] | None = None
-        self.seen: set[int | None] = set()  # input ranks, for `revert`; None stands for a mask or a residual
-        self.is_bypassed = False  # by the forward of a converted subclass
-        self._plans: dict[object, Plan] = {}
+        self.plans = Plans(self.runtime, self.request, self.identity)
+        self.history, self.earlier_calls, self.masks = History(), EarlierCalls(), Masks()
         number = next(_numbers)
         _states[number] = self
         # To torch.compile a tensor is an input, whereas a name or a number would recompile for each layer.
@@ -96,40 +72,8 @@ class LayerState:
     def of(layer_id: Tensor) -> LayerState:
         return _states[layer_id.tolist()[0]]
 
-    def plan(self, inputs: Inputs) -> Plan:
-        try:
-            kind = kind_of(inputs)
-        except (AttributeError, RuntimeError):  # one is no tensor, or has no strides
-            check_inputs(self.identity, inputs)
-            raise
-        plan, world = self._plans.get(kind), self.runtime.world()
-        if plan is None or plan.world is not world or (plan.group is not None and plan.group.is_closed):
-            plan = self._make_plan(inputs, world)
-            while before_next_plan:
-                before_next_plan.pop()(world)
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            self._plans[kind] = plan
-        return plan
-
-    def _make_plan(self, inputs: Inputs, world: World | None) -> Plan:
-        check_inputs(self.identity, inputs)
-        self.note_use(inputs)
-        x, step = inputs.x, choose_step(self.request.settings.kernels, inputs)
-        return Plan(step, world, x.device, x.shape[1], x.numel() // x.shape[1])
-
-    def note_use(self, inputs: Inputs) -> None:
-        self.seen.add(inputs.x.dim() if inputs.mask is None and inputs.residual is None else None)
-
-    def plans(self) -> list[Plan]:
-        return list(self._plans.values())
-
-    def join(self, plan: Plan) -> Group:
-        plan.group = self.group(plan.device)
-        return plan.group
-
     def group(self, device: torch.device) -> Group:
-        return find_group(self.runtime, self.request, self.identity, device)
+        return self.plans.group(device)
 
     def saved(self) -> dict[str, Any]:
         """Plain values only, so that a pickle names nothing private. Flags are read again where it is loaded."""
@@ -142,7 +86,7 @@ class LayerState:
             "activation": self.activation and tuple(self.activation),
             "fused": self.fusion is not None,
             "recompute": self.fusion is not None and self.fusion.recompute,
-            "seen": list(self.seen),
+            "seen": list(self.plans.forms_seen),
         }
 
     @classmethod
@@ -157,7 +101,7 @@ class LayerState:
         fused, recompute = fields.pop("fused", False), fields.pop("recompute", False)  # from format 3 on
         fields["fusion"] = Fusion(recompute) if fused or recompute else None
         state = cls(runtime, given=given, activation=Activation(*activation) if activation else None, **fields)
-        state.seen.update(seen)
+        state.plans.forms_seen.update(seen)
         return state
 
 

@@ -56,9 +56,8 @@ without_subclass_overrides: Callable[[], Any] = _private("_C.DisableTorchFunctio
 share_storage: Callable[[Tensor, Tensor], bool] = _private("_C._is_alias_of")
 
 
-def version(tensor: Tensor) -> int:
-    """It goes up with each change in place."""
-    return tensor._version
+version: Callable[[Tensor], int] = operator.attrgetter("_version")  # it goes up with each change in place
+history_of: Callable[[Tensor], tuple[object, ...]] = operator.attrgetter("grad_fn", "requires_grad", "_version")
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -124,8 +123,12 @@ METHOD_OF_TORCHS_SYNC_LAYER = "_check_non_zero_input_channels"  # the one that i
 _TENSORS = frozenset({"weight", "bias", "running_mean", "running_var", "num_batches_tracked"})
 
 
-def tensors_of(layer: Any) -> tuple[Any, ...]:
-    """Weight, bias, mean, variance and counter. As attributes they would cost a tenth of a small layer's step."""
+def tensors_for(layer: Any, x: Tensor) -> tuple[Any, ...]:
+    """Weight, bias, mean, variance and counter, once the layer's class has accepted the number of axes of `x`.
+
+    As attributes they would cost a tenth of a small layer's step.
+    """
+    layer._check_input_dim(x)
     own = layer.__dict__
     if not is_compiling() and _has_usual_attributes(layer.__class__) and own.keys().isdisjoint(_TENSORS):
         try:
@@ -140,10 +143,6 @@ def tensors_of(layer: Any) -> tuple[Any, ...]:
 def _has_usual_attributes(cls: Any) -> bool:
     is_usual = cls.__getattr__ is nn.Module.__getattr__ and cls.__getattribute__ is object.__getattribute__
     return is_usual and not any(hasattr(cls, name) for name in _TENSORS)
-
-
-def check_input_dim(layer: AnyBatchNorm, x: Tensor) -> None:
-    layer._check_input_dim(x)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -212,6 +211,11 @@ def never_compiled(function: _Function) -> _Function:
 def is_under_a_transform() -> bool:
     """torch.func or forward-mode AD."""
     return is_under_functorch() or forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """By a tracer, a dispatch mode, torch.func or forward-mode AD, which are to see the program's own operations."""
+    return is_tracing() or dispatch_modes() > 0 or is_under_functorch() or forward_ad._current_level >= 0
 
 
 is_profiling: Callable[[], bool] = functools.partial(getattr, profiler, "_is_profiler_enabled")
@@ -369,11 +373,6 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]
     return apply
 
 
-def can_replace_saved_tensors() -> bool:
-    """Not those that are being saved under a checkpoint or the user's hooks."""
-    return SHOWS_SAVED_TENSORS and saved_tensor_hooks(True) is None
-
-
 def saved_as_they_are(node: Any) -> list[tuple[Any, Tensor]]:
     """Each tensor that an autograd node has saved without hooks, after the slot that holds it. No hook is run."""
     # A Function's own class would stay in the cache, and with it whatever its methods enclose.
@@ -411,7 +410,9 @@ def process_groups() -> Any:
 
 
 # The wrapper whose forward is running, or None.
-running_ddp: Callable[[], Any] = _private("nn.parallel.DistributedDataParallel._get_active_ddp_module", lambda: None)
+running_ddp: Callable[[], Any] = functools.partial(
+    getattr, nn.parallel.DistributedDataParallel, "_active_ddp_module", None
+)
 
 
 @functools.cache

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,6 +16,8 @@ from .inputs import Inputs
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}  # as our kernels know them
 
+Sizes = tuple[int, int, int]
+
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
 if extension is not None and hasattr(Tensor, "__dlpack_c_exchange_api__"):  # from torch 2.10 or so
@@ -18,14 +25,22 @@ if extension is not None and hasattr(Tensor, "__dlpack_c_exchange_api__"):  # fr
 
 
 def kind_of(inputs: Inputs) -> object:
-    """All that the checks and the choice of a step depend on. `.to()` and FSDP change a tensor in place."""
-    x, weight, bias, residual, mask, _, running, eps, _, _ = inputs
+    """All that the checks and the choice of a step depend on. The batch and the spatial sizes are not among it.
+
+    It is read at each call, since `.to()` and FSDP change a tensor in place.
+    """
+    x, weight, bias, residual, mask, _, running, _, _, _ = inputs
     mean, var, counter, _ = running or (None, None, None, None)
-    tensors = x, weight, bias, residual, mask, mean, var, counter
-    quickly = extension.signature(*tensors) if extension is not None and (x.is_cpu or x.is_cuda) else None
-    return eps, quickly or tuple(
-        t if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.layout, t.is_neg(), is_lazy_zero(t))
-        for t in tensors
+    tensors = x, residual, mask, weight, bias, mean, var, counter
+    if extension is not None and (x.is_cpu or x.is_cuda) and (quickly := extension.kind_of(*tensors)):
+        return quickly
+    shape = x.shape
+    return (
+        (len(shape), shape[1:2], 0 in shape, is_channels_last(x)),
+        residual is None or residual.shape == shape,
+        mask is None or mask.shape == shape[:1] + shape[2:],
+        *(t if t is None else (t.shape, t.stride()) for t in tensors[3:]),
+        *(t if t is None else (type(t), t.dtype, t.device, t.layout, t.is_neg(), is_lazy_zero(t)) for t in tensors),
     )
 
 
@@ -64,11 +79,11 @@ def is_channels_last(x: Tensor) -> bool:
     return bool(spatial) and 0 < strides[1] < min(spatial)
 
 
-def dense_strides(x: Tensor) -> list[int]:
-    """Those of a new tensor in the layout of `x`."""
+def dense_strides(x: Tensor, channels_last: bool | None = None) -> list[int]:
+    """Those of a new tensor with the shape of `x`, and by default with its layout."""
     strides, step = [0] * x.dim(), 1
     innermost_first = list(reversed(range(x.dim())))
-    if is_channels_last(x):
+    if is_channels_last(x) if channels_last is None else channels_last:
         innermost_first.insert(0, innermost_first.pop(-2))
     for axis in innermost_first:
         strides[axis] = step
@@ -86,36 +101,32 @@ def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
 
 
 class Dense:
-    """The memory of tensors like `x` as our kernels see it: [outer, channels, inner], with no gaps."""
+    """Tensors with the dtype and layout of `x`, of any size, as our kernels see them: [outer, channels, inner]."""
 
     def __init__(self, x: Tensor) -> None:
-        outer, channels = x.shape[:2]
-        count = x.numel() // channels
-        self.channels_last = is_channels_last(x)
-        self.sizes = (count, channels, 1) if self.channels_last else (outer, channels, count // outer if outer else 0)
-        self._dtype = x.dtype
-        self._strides = tuple(dense_strides(x))
-        self.fits_input = self._fits(x)
-        if self.fits_input:
-            self._strides = x.stride()
-        # The extension's signature of two tensors that need no arranging, which is quicker to compare.
-        self.usual_pair = (self.fits_input and extension is not None and extension.signature(x, x)) or b""
+        self.channels_last, self._dtype = is_channels_last(x), x.dtype
+        # Of tensors that have one shape, and need no arranging. Where it gives None, `arrange` must be asked.
+        self.sizes_of: Callable[..., Sizes | None] = lambda *_: None
+        if extension is not None:
+            self.sizes_of = functools.partial(extension.dense_sizes, self.channels_last, DTYPE_CODES[x.dtype])
 
-    def arrange(self, *tensors: Tensor) -> list[Tensor]:
-        """Each as it is if it has this layout, and otherwise a copy that has."""
-        arranged = []
-        for tensor in tensors:
-            is_usual = tensor.stride() == self._strides and tensor.dtype is self._dtype and type(tensor) is Tensor
-            if not (is_usual and not tensor.is_neg() and not is_lazy_zero(tensor)) and not self._fits(tensor):
-                copy = torch.empty_strided(tensor.shape, self._strides, dtype=self._dtype, device=tensor.device)
-                tensor = copy.copy_(tensor)
-            arranged.append(tensor)
-        return arranged
+    def arrange(self, x: Tensor, *alike: Tensor | None) -> tuple[Sizes, list[Any]]:
+        """Their sizes, and each as it is if it is dense in this dtype and layout, or else a copy that is."""
+        if (sizes := self.sizes_of(x, *alike)) is not None:
+            return sizes, [x, *alike]
+        return self.sizes_for(x.shape), [tensor if tensor is None else self._arranged(tensor) for tensor in (x, *alike)]
 
-    def _fits(self, tensor: Tensor) -> bool:
-        """The stride of an axis of size one means nothing."""
-        alike = (size == 1 or own == wanted for size, own, wanted in zip(tensor.shape, tensor.stride(), self._strides))
-        return tensor.dtype is self._dtype and holds_its_values(tensor) and all(alike)
+    def sizes_for(self, shape: Sequence[int]) -> Sizes:
+        outer, channels, inner = shape[0], shape[1], math.prod(shape[2:])
+        return (outer * inner, channels, 1) if self.channels_last else (outer, channels, inner)
+
+    def _arranged(self, tensor: Tensor) -> Tensor:
+        is_readable = tensor.dtype is self._dtype and holds_its_values(tensor)
+        if is_readable and (tensor.movedim(1, -1) if self.channels_last else tensor).is_contiguous():
+            return tensor
+        strides = dense_strides(tensor, self.channels_last)
+        copy = torch.empty_strided(tensor.shape, strides, dtype=self._dtype, device=tensor.device)
+        return copy.copy_(tensor.detach())
 
 
 def dense_mask(mask: Tensor) -> Tensor:

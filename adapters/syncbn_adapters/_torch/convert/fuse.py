@@ -36,9 +36,9 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
 
 def layer_by_layer(whole: str, recompute: bool = False) -> Callable[[SyncBatchNorm], None]:
     """`whole` is what the layers belong to, for the warning if none of them joins anything."""
-    tally = FusedModel(whole)
+    model = FusedModel(whole)
 
     def fuse_layer(layer: SyncBatchNorm) -> None:
-        layer._syncbn.fusion = Fusion(recompute, tally)
+        layer._syncbn.fusion = Fusion(recompute, model)
 
     return fuse_layer

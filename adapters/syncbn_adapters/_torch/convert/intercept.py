@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, cast
@@ -15,10 +16,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..call.entry import sync_batch_norm
-from ..common.calls import as_called, name_of
-from ..common.compat import check_input_dim, function_modes, is_compiling, not_compiled_alone, shares_memory
+from ..common import compat
+from ..common.calls import as_called
+from ..common.compat import function_modes, is_compiling, not_compiled_alone, shares_memory
 from ..common.inputs import Inputs, Running
-from ..fuse.watched import plain_for_hooks
+from ..fuse.watched import make_plain_for_a_hook
 from ..layer.fx import record_call
 from ..layer.module import SyncBatchNorm, pools_in_its_mode
 
@@ -27,13 +29,16 @@ _OF_FUNCTIONAL = "input", "running_mean", "running_var", "weight", "bias", "trai
 _OF_OPERATOR = "input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"
 
 
-def _parameters(function: Any) -> tuple[str, ...] | None:
-    """None unless it is batch norm. A profiler may have put wrappers of its own under torch's names."""
-    if is_compiling():
+bypassed_layers: weakref.WeakSet[SyncBatchNorm] = weakref.WeakSet()  # whose forward has not reached batch norm
+
+
+def _parameters(function: Any, name: str | None) -> tuple[str, ...] | None:
+    """None unless it is batch norm. A graph gives no `name`, and a profiler may have put wrappers under torch's."""
+    if name is None:
         if function is torch.batch_norm:
             return _OF_OPERATOR
         return _OF_FUNCTIONAL if function is functional.batch_norm else None
-    if name_of(function) != "batch_norm":
+    if name != "batch_norm":
         return None
     return _OF_FUNCTIONAL if isinstance(function, FunctionType) else _OF_OPERATOR
 
@@ -48,10 +53,10 @@ class _Interception(TorchFunctionMode):
 
     @not_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, name = kwargs or {}, None
         if not is_compiling():
-            func, kwargs = as_called(sys._getframe(1), func, args, kwargs)
-        if (parameters := _parameters(func)) is None:
+            func, name, kwargs = as_called(sys._getframe(1), func, args, kwargs)
+        if (parameters := _parameters(func, name)) is None:
             return func(*args, **kwargs)
         given = {**dict(zip(parameters, args)), **kwargs}
         layer, x, mean = self.layer, given["input"], given["running_mean"]
@@ -99,7 +104,7 @@ def run_intercepted(
         raise
     if not interception.caught:
         if layer.training:
-            layer._syncbn.is_bypassed = True
+            bypassed_layers.add(layer)
             warnings.warn(
                 f"{layer._syncbn.identity} is not synchronised: {type(layer).__name__}.forward did not pass its own "
                 "running statistics to F.batch_norm. Make it do so, or name it in convert(exclude=...).",
@@ -107,7 +112,8 @@ def run_intercepted(
             )
     elif before is not None and ours is not None:
         _counter(layer).copy_(torch.where(ours != before, _counter(layer), before))
-    plain_for_hooks(layer, output)
+    if compat.shows_output_to_hooks(layer):
+        make_plain_for_a_hook(output)
     return output
 
 
@@ -120,12 +126,10 @@ def stock_forward(layer: SyncBatchNorm, input: Tensor) -> Tensor:
     """What such a subclass's `super().forward` reaches: torch's, but leaving momentum=None to the interception."""
     if not any(isinstance(mode, _Interception) and mode.layer is layer for mode in function_modes()):
         return SyncBatchNorm.forward(layer, input)  # the call has not come through the layer's own forward
-    check_input_dim(layer, input)
-    tracked = layer.track_running_stats or not pools_in_its_mode(layer)
-    mean, var = (layer.running_mean, layer.running_var) if tracked else (None, None)
-    if layer.training and mean is not None and layer.num_batches_tracked is not None:
-        layer.num_batches_tracked.add_(1)
+    weight, bias, mean, var, counter = compat.tensors_for(layer, input)
+    if pools_in_its_mode(layer) and not layer.track_running_stats:
+        mean = var = None
+    if layer.training and mean is not None and counter is not None:
+        counter.add_(1)
     momentum: Any = layer.momentum
-    return functional.batch_norm(
-        input, mean, var, layer.weight, layer.bias, layer.training or mean is None, momentum, layer.eps
-    )
+    return functional.batch_norm(input, mean, var, weight, bias, layer.training or mean is None, momentum, layer.eps)

@@ -212,6 +212,6 @@ def _unsynchronised_class(path: str, layer: SyncBatchNorm) -> type[nn.Module]:
             "layer. Undo what wrapped it, or subclass torch's BatchNorm and use convert()."
         )
     state = layer._syncbn
-    fitting = {_STOCK_BY_INPUT_RANK.get(rank or 0) for rank in state.seen}
+    fitting = {_STOCK_BY_INPUT_RANK.get(rank or 0) for rank in state.plans.forms_seen}
     stock = fitting.pop() if len(fitting) == 1 and state.activation is None else None
     return stock or plain.BatchNorm

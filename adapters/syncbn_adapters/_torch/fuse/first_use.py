@@ -23,8 +23,8 @@ from torch import Tensor
 
 from ..common import compat
 from ..common.activation import Activation
-from .join import Call, join
-from .operations import MAY_DO_NOTHING, as_activation, is_sum
+from .join import Record, join
+from .operations import MAY_DO_NOTHING, Activating, as_activation, is_sum
 from .recipes import Recipe
 from .saved import has_offer, offer, recipe_of
 from .source import Source
@@ -33,52 +33,30 @@ from .watched import OnNextUse, Run, Watch
 UNSEEN = "nothing in Python"
 
 
-def _circumstances(tensor: Tensor) -> tuple[object, ...]:
-    """A Function that returns a tensor gives that very object its own history, as a reentrant checkpoint does.
-
-    The node tells the history, since those of a layer and of a sum have only one output.
-    """
-    return tensor.grad_fn, tensor.requires_grad, compat.version(tensor), threading.get_ident()
-
-
-def _is_observed() -> bool:
-    """A tracer or a dispatch mode is to see the program's own operations. A selective checkpoint even replays them."""
-    return bool(compat.dispatch_modes()) or compat.is_tracing() or compat.is_under_a_transform()
-
-
-def _keeps_its_output(activation: Activation, in_place: bool) -> bool:
-    """torch's own is then as good as joined: the next layer keeps that tensor too, and a write to it moves the kink."""
-    return activation.name == "relu" or (activation.name == "leaky_relu" and in_place)
-
-
 class _Unused(Watch, ABC):
     def __init__(self, tensor: Tensor, source: Source, reports: bool, may_mark: bool) -> None:
-        self._source, self._began_in = source, _circumstances(tensor)
+        # A Function that returns a tensor gives that very object its own history, as a reentrant checkpoint does. The
+        # node tells the history, since those of a layer and of a sum have only one output.
+        self._source, self._began_with = source, (compat.history_of(tensor), threading.get_ident())
         self._reports = reports  # to `describe`; a recomputation does not
-        self._may_mark, self._is_marked, self._was_written_to = may_mark, False, False
-
-    def begin(self, tensor: Tensor) -> Tensor:
-        self._is_marked = self._may_mark and compat.watch_for_writes(tensor)
-        return super().begin(tensor)
+        self._is_marked = may_mark and compat.watch_for_writes(tensor)
+        self._is_unchanged = False  # as the watch ends; unless it was marked, its values are yet to be compared
 
     def end(self, tensor: Tensor) -> None:
-        self._was_written_to = self._is_marked and compat.end_watch_for_writes(tensor)
-
-    def _is_unchanged(self, tensor: Tensor) -> bool:
-        """Unless it was marked, its values are yet to be compared."""
-        return not self._was_written_to and _circumstances(tensor) == self._began_in
+        was_written_to = self._is_marked and compat.end_watch_for_writes(tensor)
+        now = compat.history_of(tensor), threading.get_ident()
+        self._is_unchanged = not was_written_to and now == self._began_with
 
     def pass_over(self, tensor: Tensor, name: str) -> None:
-        is_unchanged = self._is_unchanged(tensor)
-        self._report(name if is_unchanged else f"{name}, after a change or in another thread")
-        if is_unchanged and self._source.fusion.recompute and not _is_observed():
+        self._report(name if self._is_unchanged else f"{name}, after a change or in another thread")
+        if self._is_unchanged and self._source.fusion.recompute and not compat.is_observed():
             offer(self._source, tensor, self._recipe(tensor, None))
 
     def use(self, tensor: Tensor, name: str, run: Run) -> Any:
-        is_recorded = torch.is_grad_enabled() or not tensor.requires_grad
-        if is_recorded and not torch.is_inference_mode_enabled() and self._is_unchanged(tensor) and not _is_observed():
-            if (activation := as_activation(name, run.args[1:], run.keywords)) is not None:
-                return self._activate(tensor, run, *activation)
+        is_recorded = (torch.is_grad_enabled() or not tensor.requires_grad) and not torch.is_inference_mode_enabled()
+        if is_recorded and self._is_unchanged and not compat.is_observed():
+            if (activating := as_activation(name, run.args[1:], run.keywords)) is not None:
+                return self._activate(tensor, run, activating)
             if name in MAY_DO_NOTHING:
                 return self._outlast(tensor, run, name)
             if is_sum(name, run.args, run.keywords):
@@ -87,7 +65,9 @@ class _Unused(Watch, ABC):
 
     def _outlast(self, tensor: Tensor, run: Run, name: str) -> Any:
         result = run()
-        if result is tensor and self._is_unchanged(tensor):
+        self._is_unchanged = compat.history_of(tensor) == self._began_with[0]
+        if result is tensor and self._is_unchanged:
+            self._is_marked = self._is_marked and compat.watch_for_writes(tensor)
             return self.begin(tensor)
         self.pass_over(tensor, name)
         return result
@@ -96,7 +76,7 @@ class _Unused(Watch, ABC):
         return super().use(tensor, name, run)
 
     @abstractmethod
-    def _activate(self, tensor: Tensor, run: Run, activation: Activation, in_place: bool) -> Any: ...
+    def _activate(self, tensor: Tensor, run: Run, activating: Activating) -> Any: ...
 
     @abstractmethod
     def _recipe(self, tensor: Tensor, activation: Activation | None) -> Recipe | None:
@@ -108,15 +88,25 @@ class _Unused(Watch, ABC):
 
 
 @final
-class Output(_Unused):
-    def __init__(self, z: Tensor, source: Source, x: Tensor, mask: Tensor | None, call: Call, is_repeat: bool) -> None:
+class OutputWatch(_Unused):
+    def __init__(
+        self,
+        z: Tensor,
+        source: Source,
+        made_from: tuple[Tensor, Tensor | None],
+        hooks: object,
+        record: Record,
+        is_repeat: bool,
+    ) -> None:
+        """`made_from` has the layer's input and mask, which it saved under these `hooks`."""
         # On the host the mark is not safe, and there the values can be compared without a wait.
-        super().__init__(z, source, not is_repeat, may_mark=z.is_cuda and z.requires_grad)
-        self._made_from = (x, mask) if z.requires_grad else None
-        self._hooks, self._next_node = compat.saved_tensor_hooks(True), compat.next_node_number()
+        super().__init__(z, source, not is_repeat, z.is_cuda and z.requires_grad)
+        self._made_from = made_from if z.requires_grad else None
+        self._hooks, self._next_node = hooks, compat.next_node_number()
         # Or a recomputation would not save the input that its forward's activation expects.
-        self._call, self._may_join, call.may_join_again = call, call.may_join_again or not is_repeat, False
-        self._report(UNSEEN)
+        self._record, self._may_join, record.may_join_again = record, record.may_join_again or not is_repeat, False
+        if not is_repeat:
+            source.fusion.taken_by, source.fusion.activation = UNSEEN, None
 
     def _has_its_values(self, z: Tensor) -> bool:
         """C++ and TorchScript can write to it and leave no other trace."""
@@ -136,19 +126,20 @@ class Output(_Unused):
         # With no node between them, a forward and its recomputation are sure to mean the same activation.
         return compat.are_a_checkpoints(hooks) and self._may_join and compat.next_node_number() == self._next_node
 
-    def _activate(self, tensor: Tensor, run: Run, activation: Activation, in_place: bool) -> Any:
-        source = self._source
-        if not tensor.requires_grad or _keeps_its_output(activation, in_place):
+    def _activate(self, tensor: Tensor, run: Run, activating: Activating) -> Any:
+        source, (activation, in_place, keeps_its_output) = self._source, activating
+        if not tensor.requires_grad or keeps_its_output:
             recipe = self._recipe(tensor, activation) if source.fusion.recompute else None
             y = run()
         elif (can_save_less := self._can_save_less()) and self._has_its_values(tensor):
             recipe = recipe_of(source, None, activation) if source.fusion.recompute else None
-            y = join(source, self._call, tensor, activation, in_place)
+            y = join(source, self._record, tensor, activation, in_place, run)
         else:
             self._report(f"{activation.name}, {'after a change' if can_save_less else 'under saved-tensor hooks'}")
             return run()
         self._report(activation.name, activation)
-        offer(source, y, recipe)
+        if recipe is not None:
+            offer(source, y, recipe)
         return y
 
     def _add(self, tensor: Tensor, run: Run, name: str) -> Any:
@@ -160,11 +151,11 @@ class Output(_Unused):
         version, total = compat.version(residual), run()
         if total is residual or type(total) is not Tensor or total.stride() != tensor.stride():
             return total
-        return _Sum(total, self._source, self._reports, self._is_marked, residual, version).begin(total)
+        return _SumWatch(total, self._source, self._reports, self._is_marked, residual, version).begin(total)
 
 
 @final
-class _Sum(_Unused):
+class _SumWatch(_Unused):
     """torch's own operations run, so a checkpoint and the other ranks see no difference."""
 
     def __init__(
@@ -188,8 +179,8 @@ class _Sum(_Unused):
             return recipe
         return recipe if recipe.begins_with(tensor, residual) else None
 
-    def _activate(self, tensor: Tensor, run: Run, activation: Activation, in_place: bool) -> Any:
-        source, is_joined = self._source, _keeps_its_output(activation, in_place)
+    def _activate(self, tensor: Tensor, run: Run, activating: Activating) -> Any:
+        source, (activation, _, is_joined) = self._source, activating
         recipe = self._recipe(tensor, activation) if source.fusion.recompute or not is_joined else None
         y = run()
         if recipe is not None and not is_joined:

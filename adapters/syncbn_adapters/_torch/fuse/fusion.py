@@ -10,14 +10,14 @@ from ..common.activation import Activation
 class FusedModel:
     """Shared by the layers of one call of `fuse`."""
 
-    def __init__(self, model: str) -> None:
-        self.model = model
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.is_settled = False  # one of them has joined, or it has been said that none did
 
 
 class Fusion:
-    def __init__(self, recompute: bool, tally: FusedModel | None = None) -> None:
-        self.recompute, self._whole = recompute, tally
+    def __init__(self, recompute: bool, model: FusedModel | None = None) -> None:
+        self.recompute, self._model = recompute, model
         # Of its latest call.
         self.activation: Activation | None = None
         self.taken_by: str | None = None
@@ -27,15 +27,15 @@ class Fusion:
 
     def note(self, taken_by: str | None, activation: Activation | None = None) -> None:
         self.taken_by, self.activation = taken_by, activation
-        if activation is not None and self._whole is not None:
-            self._whole.is_settled = True
+        if activation is not None and self._model is not None:
+            self._model.is_settled = True
 
     def note_backward(self) -> None:
-        self.has_stepped, tally = True, self._whole
-        if tally is not None and not tally.is_settled:
-            tally.is_settled = True
+        self.has_stepped, model = True, self._model
+        if model is not None and not model.is_settled:
+            model.is_settled = True
             warnings.warn(
-                f"fuse joined no layer of this {tally.model} with an activation; print describe(model) to see what "
+                f"fuse joined no layer of this {model.name} with an activation; print describe(model) to see what "
                 "took their outputs instead",
                 stacklevel=2,
             )

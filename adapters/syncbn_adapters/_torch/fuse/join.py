@@ -17,32 +17,41 @@ from torch import Tensor
 
 from ..common import compat
 from ..common.activation import Activation, activate, pull_back
-from .source import Source, stream_of
-from .watched import OnNextUse
+from .source import Source
+from .watched import OnNextUse, Run
 
 
-class Call(Protocol):
+class Record(Protocol):
     """A call's record, or that of the first call if a checkpoint is repeating it."""
 
     may_join_again: bool
 
 
-def join(source: Source, call: Call, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
-    source.joined, source.deferred, call.may_join_again = activation, {}, True
-    placeholder = _carry(z, (source.passes.hollow_like(z),))
-    y = _join(z, (source, placeholder, in_place))
+def join(source: Source, record: Record, z: Tensor, activation: Activation, in_place: bool, run: Run) -> Tensor:
+    """`run` is torch's activation. A recipe must give the same bits, so it serves only where there will be none."""
+    source.joined, source.deferred, record.may_join_again = activation, {}, True
+    if source.passes.activates_faster or source.fusion.recompute:
+        run = functools.partial(source.passes.activate, z, activation, in_place)
+    placeholder = _carry(z, (_without_values(z.shape, z.dtype, z.device),))
+    y = _join(z, (source, placeholder, in_place, run))
     if not in_place:
         source.output = weakref.ref(z), compat.version(z)
-        OnNextUse(functools.partial(_keep, source, call, placeholder)).begin(z)
+        OnNextUse(_keep, source, record, placeholder).begin(z)
     return y
 
 
-def _keep(source: Source, call: Call, placeholder: Tensor, z: Tensor) -> None:
+@functools.lru_cache
+def _without_values(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """It has memory for just one."""
+    return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device)
+
+
+def _keep(source: Source, record: Record, placeholder: Tensor, z: Tensor) -> None:
     """Whoever uses z again may want its gradient, or write to it where torch's activation would see that.
 
     So z now lives for as long as if torch had saved it: with the placeholder, or from a checkpoint's recomputation on.
     """
-    source.is_seen, call.may_join_again, vars(placeholder)["original"] = True, False, z
+    source.is_seen, record.may_join_again, vars(placeholder)["original"] = True, False, z
 
 
 def gradient_of_output(
@@ -59,7 +68,7 @@ def gradient_of_output(
 
 
 class _Carry(torch.autograd.Function):
-    """Other values with the history of a tensor."""
+    """Other values with the history of a tensor. Only a second backward pass comes through its node."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, values: tuple[Tensor]) -> Tensor:
@@ -73,12 +82,12 @@ class _Carry(torch.autograd.Function):
 
 class JoinedActivation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, call: tuple[Source, Tensor, bool]) -> Tensor:
-        ctx.source, placeholder, in_place = call
+    def forward(ctx: Any, z: Tensor, call: tuple[Source, Tensor, bool, Run]) -> Tensor:
+        ctx.source, placeholder, in_place, run = call
         ctx.save_for_backward(placeholder)  # a checkpoint goes by their order, and its recomputation may not join
         if in_place:
             ctx.mark_dirty(z)
-        y: Tensor = ctx.source.passes.activate(z, ctx.source.joined, in_place)
+        y: Tensor = run()
         return y
 
     @staticmethod
@@ -89,7 +98,7 @@ class JoinedActivation(torch.autograd.Function):
         activation, z = source.joined, _input_if_there(source, saved)
         assert activation is not None
         # A device's streams are kept in order only for the gradients that autograd carries.
-        is_in_order = source.stream is not None and source.stream == stream_of(dy)
+        is_in_order = source.stream is not None and source.stream == source.passes.current_stream()
         if z is None and not source.is_seen and is_in_order and not torch.is_grad_enabled():
             source.deferred[compat.current_backward()] = dy
             return None, None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -36,8 +36,15 @@ _KINDS = {**{kind: kind for kind in _ACTIVATIONS}, **{f"{kind}_": kind for kind 
 _SETTINGS = {bool, int, float, str}
 
 
-def as_activation(name: str, settings: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Activation, bool] | None:
-    """What a call with these arguments after its input computes, and whether in place. None leaves it to torch."""
+class Activating(NamedTuple):
+    activation: Activation
+    in_place: bool
+    # torch's own is then as good as joined: the next layer keeps that tensor too, and a write to it moves the kink.
+    keeps_its_output: bool
+
+
+def as_activation(name: str, settings: Sequence[Any], kwargs: Mapping[str, Any]) -> Activating | None:
+    """What a call with these arguments after its input computes. None leaves it to torch."""
     if name not in _KINDS:
         return None
     if "input" in kwargs:
@@ -48,7 +55,7 @@ def as_activation(name: str, settings: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 @functools.lru_cache
-def _parse(name: str, /, *settings: Any, **kwargs: Any) -> tuple[Activation, bool] | None:
+def _parse(name: str, /, *settings: Any, **kwargs: Any) -> Activating | None:
     kind = _KINDS[name]
     given = {**dict(zip(_ACTIVATIONS[kind], settings)), **kwargs}
     if len(given) != len(settings) + len(kwargs) or not given.keys() <= set(_ACTIVATIONS[kind]):
@@ -60,7 +67,8 @@ def _parse(name: str, /, *settings: Any, **kwargs: Any) -> tuple[Activation, boo
         kind = {"none": "gelu", "tanh": "gelu_tanh"}.get(given.get("approximate", "none"), "")
     if not kind or isinstance(slope, str):
         return None
-    return Activation(kind, float(slope)), name.endswith("_") or bool(given.get("inplace"))
+    in_place = name.endswith("_") or bool(given.get("inplace"))
+    return Activating(Activation(kind, float(slope)), in_place, kind == "relu" or (kind == "leaky_relu" and in_place))
 
 
 def is_sum(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

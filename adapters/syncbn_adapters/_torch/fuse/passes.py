@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import final
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._native import extension
+from ..common import compat
 from ..common.activation import Activation, activate
 from ..common.inputs import Inputs, Statistics, replaced
 from ..common.layout import dense_mask
@@ -26,21 +28,20 @@ _threads = torch.get_num_threads
 class OutputPasses:
     """For the outputs of one step, in torch's operations."""
 
-    def __init__(self, step: Step) -> None:
+    activates_faster = False  # than torch does
+
+    def __init__(self, step: Step, device: torch.device) -> None:
         self.step = step
-        self._hollow: Tensor | None = None
+        only_stream = 0 if device.type == "cpu" else None  # those of other devices are not known
+        self.current_stream: Callable[[], int | None] = lambda: only_stream
+        if device.type == "cuda":
+            self.current_stream = partial(compat.cuda_getters()[1], device.index)
 
     @staticmethod
-    def of(step: Step) -> OutputPasses:
+    def of(step: Step, device: torch.device) -> OutputPasses:
         if isinstance(step, NativeStep):
-            return _InTheExtension(step)
-        return _OnCuda(step) if isinstance(step, CudaStep) else OutputPasses(step)
-
-    def hollow_like(self, y: Tensor) -> Tensor:
-        """A tensor that has the shape of an output, but memory for one value."""
-        if self._hollow is None:
-            self._hollow = y.new_empty_strided(y.shape, (0,) * y.dim())
-        return self._hollow
+            return _InTheExtension(step, device)
+        return (_OnCuda if isinstance(step, CudaStep) else OutputPasses)(step, device)
 
     def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
         return activate(z, *activation, in_place)
@@ -82,43 +83,47 @@ class OutputPasses:
 @final
 class _InTheExtension(OutputPasses):
     step: NativeStep
+    activates_faster = True
 
     def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
-        y = z if in_place else torch.empty_like(z)
-        extension.normalize(self.step.spec, _threads(), z, None, self._unit_statistics, (y, None, None, activation))
+        sizes, [dense] = self.step.dense.arrange(z)
+        if dense is not z:
+            return super().activate(z, activation, in_place)
+        y, spec = z if in_place else torch.empty_like(z), sizes + self.step.dtypes
+        extension.normalize(spec, _threads(), z, None, self._unit_statistics, (y, None, None, activation))
         return y
 
     @cached_property
     def _unit_statistics(self) -> bytearray:
         rows = Statistics(counts=0, mean=0, invstd=1, scale=1, mean_remainder=0)  # type: ignore[arg-type]
-        return bytearray(np.repeat(np.array(rows, np.float64), self.step.dense.sizes[1]))
+        return bytearray(np.repeat(np.array(rows, np.float64), self.step.width))
 
     def differs(self, inputs: Inputs, statistics: Kept, z: Tensor) -> bool:
         step, (x, _, bias, residual, mask) = self.step, inputs[:5]
-        if extension.signature(z, x) != step.dense.usual_pair:
-            z, x = step.dense.arrange(z.detach(), x)
+        sizes, (x, z, residual) = step.dense.arrange(x, z, residual)
         mask = mask if mask is None else dense_mask(mask)
-        output = z, bias, residual if residual is None else step.dense.arrange(residual)[0], None
-        return extension.differs(step.spec, _threads(), x, mask, statistics, output)
+        return extension.differs(sizes + step.dtypes, _threads(), x, mask, statistics, (z, bias, residual, None))
 
     def checksum(self, y: Tensor) -> int:
-        if extension.signature(y, y) != self.step.dense.usual_pair:
-            [y] = self.step.dense.arrange(y.detach())
-        return extension.checksum(self.step.spec, _threads(), y, None)
+        sizes, [y] = self.step.dense.arrange(y)
+        return extension.checksum(sizes + self.step.dtypes, _threads(), y, None)
 
     def checksum_within(self, padded: Tensor, padding: Padding) -> int | Tensor:
         sides = in_memory_order(padding, self.step.dense.channels_last)
         if sides is None:
             return super().checksum_within(padded, padding)
-        return extension.checksum(self.step.spec, _threads(), padded, sides)
+        return extension.checksum(self._spec_within(padding), _threads(), padded, sides)
 
     def pad(self, y: Tensor, padding: Padding) -> Tensor:
         sides = in_memory_order(padding, self.step.dense.channels_last)
         if sides is None:
             return super().pad(y, padding)
         padded = y.new_empty_strided([*map(sum, padding.sides)], padding.strides)
-        extension.pad(self.step.spec, _threads(), y, padded, sides)
+        extension.pad(self._spec_within(padding), _threads(), y, padded, sides)
         return padded
+
+    def _spec_within(self, padding: Padding) -> tuple[int, ...]:
+        return self.step.dense.sizes_for([length for _, length, _ in padding.sides]) + self.step.dtypes
 
 
 @final
@@ -140,4 +145,4 @@ class _OnCuda(OutputPasses):
         return self.checksum(self.apply_one_by_one(inputs, statistics)) != self.checksum(z)
 
     def checksum(self, y: Tensor) -> Tensor:
-        return checksum_on_device(*self.step.dense.arrange(y.detach()))
+        return checksum_on_device(*self.step.dense.arrange(y.detach())[1])

@@ -22,7 +22,7 @@ class Source:
 
     node: weakref.ref[Any]
     statistics: Kept
-    shift: Tensor | None  # the bias as it was
+    shift: Kept | None  # the bias as it was
 
     # The input, the mask and their versions, if autograd keeps them as they are. Recipes begin with them.
     held: tuple[Tensor, Tensor | None, list[int]] | None = None
@@ -36,13 +36,12 @@ class Source:
 
     _unpacked: tuple[int, tuple[Any, ...]] | None = None
 
-    def __init__(self, layer: Identity, fusion: Fusion, passes: OutputPasses, x: Tensor) -> None:
-        self.layer, self.fusion, self.passes = layer, fusion, passes
-        self.stream = stream_of(x)
+    def __init__(self, layer: Identity, fusion: Fusion, passes: OutputPasses) -> None:
+        self.layer, self.fusion, self.passes, self.stream = layer, fusion, passes, passes.current_stream()
 
     def saved_tensors(self, node: Any) -> tuple[Any, ...]:
         """For the layer's backward pass, which is the last to need them."""
-        saved = self._unpack(node)
+        saved: tuple[Any, ...] = node.saved_tensors if self._unpacked is None else self._unpack(node)
         self._unpacked, self.held, self.recipes = None, None, ()
         return saved
 
@@ -67,11 +66,6 @@ class Source:
 
     def output_again(self, x: Tensor, mask: Tensor | None) -> Tensor:
         return self.passes.step.apply(self.inputs(x, mask), self.statistics)
-
-
-def stream_of(tensor: Tensor) -> int | None:
-    """The current one of its device, where that is known. The host has just one."""
-    return compat.cuda_getters()[1](tensor.get_device()) if tensor.is_cuda else 0 if tensor.is_cpu else None
 
 
 def versions_of(x: Tensor, mask: Tensor | None) -> list[int]:

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
 from ..common import compat
-from ..common.calls import as_called, name_of
+from ..common.calls import as_called
 from .operations import READ_NO_VALUES
 
 Run = functools.partial[Any]  # the program's call, with its arguments
@@ -24,7 +24,7 @@ _WATCH = "_syncbn_watch"  # among the tensor's attributes
 
 class Watch:
     def begin(self, tensor: Tensor) -> Tensor:
-        compat.let_graphs_take(Watched)
+        _let_graphs_take_it("torch._dynamo" in sys.modules)
         vars(tensor)[_WATCH] = self
         tensor.__class__ = Watched
         return tensor
@@ -41,12 +41,15 @@ class Watch:
         return run()
 
 
-class OnNextUse(Watch):
-    def __init__(self, action: Callable[[Tensor], None]) -> None:
-        self._action = action
+class OnNextUse(functools.partial[None], Watch):
+    """A function and its arguments but for the last, which is the tensor."""
 
-    def end(self, tensor: Tensor) -> None:
-        self._action(tensor)
+    end = functools.partial.__call__
+
+
+@functools.cache
+def _let_graphs_take_it(_has_dynamo: bool) -> None:
+    compat.let_graphs_take(Watched)
 
 
 class Watched(Tensor):
@@ -62,10 +65,9 @@ class Watched(Tensor):
 
 @compat.never_compiled
 def _dispatch(caller: FrameType, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    function, kwargs = as_called(caller, function, args, kwargs)
-    name = name_of(function)
+    function, name, kwargs = as_called(caller, function, args, kwargs)
     is_a_look = name in READ_NO_VALUES and len(types) == 1 and "out" not in kwargs
-    tensors = [] if is_a_look else list(_watched_among((*args, *kwargs.values())))
+    tensors = [] if is_a_look else _watched_among((*args, *kwargs.values()))
     if not tensors:  # or they are in something that we cannot open
         with compat.without_subclass_overrides():
             return function(*args, **kwargs)
@@ -75,12 +77,14 @@ def _dispatch(caller: FrameType, function: Any, types: Any, args: Any, kwargs: d
     return watch.use(tensors[0], name, functools.partial(function, *args, **kwargs))
 
 
-def _watched_among(values: Iterable[Any]) -> Iterator[Tensor]:
+def _watched_among(values: Iterable[Any]) -> list[Tensor]:
+    found: list[Tensor] = []
     for value in values:
         if type(value) is Watched:
-            yield value
+            found.append(value)
         elif isinstance(value, (list, tuple, dict)):
-            yield from _watched_among(value.values() if isinstance(value, dict) else value)
+            found += _watched_among(value.values() if isinstance(value, dict) else value)
+    return found
 
 
 _NO_WATCH = Watch()
@@ -99,7 +103,7 @@ def _give_up(tensor: Tensor, name: str) -> None:
     _end_watch(tensor).pass_over(tensor, name)
 
 
-def plain_for_hooks(layer: Any, output: Any) -> None:
+def make_plain_for_a_hook(output: Any) -> None:
     """As a fused layer returns. A forward hook may go by the class of what it is given, as DeepSpeed's do."""
-    if type(output) is Watched and compat.shows_output_to_hooks(layer):
+    if type(output) is Watched:
         _give_up(output, "a forward hook")

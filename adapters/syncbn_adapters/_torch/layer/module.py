@@ -20,7 +20,7 @@ from ..common import compat
 from ..common.activation import check_activation
 from ..common.checks import check_momentum
 from ..common.inputs import Inputs, Running
-from ..fuse.watched import plain_for_hooks
+from ..fuse.watched import make_plain_for_a_hook
 from .fx import record_call
 
 if TYPE_CHECKING:
@@ -82,16 +82,15 @@ class SyncBatchNorm(compat.BatchNormOfAnyRank):
         """`mask` has the input's shape without the channel axis, and is True where a value counts."""
         if isinstance(input, Proxy):
             return cast(Tensor, record_call(self, (input,), {"mask": mask, "residual": residual}))
-        compat.check_input_dim(self, input)
         state, training = self._syncbn, self.training or pools_in_its_mode(self)
-        weight, bias, mean, var, counter = compat.tensors_of(self)
+        weight, bias, mean, var, counter = compat.tensors_for(self, input)
         running = None
         if (self.track_running_stats or not training) and mean is not None and var is not None:
             running = Running(mean, var, counter, self.momentum)
         inputs = Inputs(input, weight, bias, residual, mask, state.activation, running, self.eps, training)
         output = sync_batch_norm(state, inputs)
-        if state.fusion is not None:
-            plain_for_hooks(self, output)
+        if state.fusion is not None and compat.shows_output_to_hooks(self):
+            make_plain_for_a_hook(output)
         return output
 
     def train(self, mode: bool = True) -> Self:

@@ -14,16 +14,17 @@ import torch
 from torch import Tensor
 
 from syncbn_core import Moments
-from syncbn_core.collective import Runtime, UsersGroup, World
+from syncbn_core.collective import Runtime, UsersGroup
 from syncbn_core.message import MOMENTS_PREFIX, Direction
 from syncbn_core.moments import CentredSums
 from syncbn_core.scope import Scope
 from syncbn_core.settings import read_settings
 
 from ..call import group_sum
+from ..call.plans import Plans
 from ..call.profiling import profiled
 from ..call.record import CallRecord
-from ..call.state import LayerState, Plan, describe_group
+from ..call.state import LayerState, describe_group
 from ..common.inputs import Inputs
 from ..common.layout import has_float64
 from ..layer.module import SyncBatchNorm
@@ -33,11 +34,17 @@ _DIRECTIONS = Direction.MOMENTS, Direction.RECOMPUTED_MOMENTS
 _MOST_IDLE = 512  # states that no graph holds
 
 
-class _State(LayerState):
-    def _make_plan(self, inputs: Inputs, world: World | None) -> Plan:
-        """Only its step's merges are used, and a message has room for three vectors like the rows."""
+class _Plans(Plans):
+    def _choose_step(self, inputs: Inputs) -> tuple[Step, int]:
+        """Only its merges are used, and a message has room for three vectors like the rows."""
         rows = inputs.x
-        return Plan(Step(rows.device, rows.dtype), world, rows.device, 3 * rows.shape[1] // 2 + 1, 0)
+        return Step(rows.device, rows.dtype), 3 * rows.shape[1] // 2 + 1
+
+
+class _State(LayerState):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.plans, self.earlier_calls.wrappers = _Plans(self.runtime, self.request, self.identity), set()
 
 
 class _States:
@@ -52,7 +59,7 @@ class _States:
         state = self._live.get(key)
         if state is None:
             state = _State(caller.runtime, scope=caller.scope, given=caller.given, name=caller.describe(shape))
-            state.wrappers, self._live[key] = set(), state
+            self._live[key] = state
             self._latest.append(state)
         return state
 
@@ -91,7 +98,7 @@ def merge(record: CallRecord, sums: Tensor, needs_grad: bool) -> Tensor:
     """From the rows of `take_sums`, the group's means, variances and counts."""
     envelope, _ = record.prepare_forward(as_inputs(sums), needs_grad, _DIRECTIONS)
     moments = CentredSums(*(sums.double() if has_float64(sums) else sums)).moments
-    own = group_sum.packed(torch.stack(moments), record.width)
+    own = group_sum.packed(torch.stack(moments), record.plan.width)
     run = profiled(record.step.merge_by_channel, record.group, record.state.identity, "forward")
     merged: Moments = run(envelope, own, sums.shape[1])
     return torch.stack([merged.mean, merged.variance, merged.count]).to(sums.dtype)
@@ -99,4 +106,4 @@ def merge(record: CallRecord, sums: Tensor, needs_grad: bool) -> Tensor:
 
 def add_up(record: CallRecord, upstream: Tensor) -> Tensor:
     """Two rows, summed over the group. Under `create_graph=True` autograd can follow that."""
-    return group_sum.add_up(upstream, record.width, record, record.state.identity)
+    return group_sum.add_up(upstream, record.plan.width, record, record.state.identity)

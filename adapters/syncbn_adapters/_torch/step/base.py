@@ -114,8 +114,8 @@ class Step:
         rows: Tensor = statistics
         return rows
 
-    def bias_as_it_was(self, bias: Tensor, statistics: Kept) -> Tensor:
-        """Its values in the forward pass that has just given these statistics."""
+    def bias_as_it_was(self, bias: Tensor) -> Kept:
+        """For `apply` and `backward`, which need the values that it had in the forward pass that has just run."""
         return bias.clone()
 
     def activations_input(self, inputs: Inputs, statistics: Kept, y: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from ctypes import addressof, byref, c_void_p
 from typing import Any, NamedTuple
@@ -15,12 +16,11 @@ from syncbn_core.message import message_length
 from syncbn_core.moments import CentredSums
 from syncbn_core.summed import checksum_of
 
-from ..._native import extension
 from ..._sync.group import Envelope
 from ..common import compat
 from ..common.activation import Activation
-from ..common.inputs import STATISTICS_ROWS, Gradients, Inputs, Statistics
-from ..common.layout import DTYPE_CODES, Dense, dense_mask, dtype_code, working_dtype
+from ..common.inputs import STATISTICS_ROWS, Gradients, Inputs, Statistics, replaced
+from ..common.layout import DTYPE_CODES, Dense, Sizes, dense_mask, dtype_code, working_dtype
 from .base import Kept, Step
 from .cuda.grid import THREADS, WIDEST_LOAD, partial_sums_bytes, share_out
 from .cuda.kernels import ARRIVALS_BYTES, Call, HeaderWords, Kernel, Kind, Module, common_module, driver, scratches
@@ -28,12 +28,13 @@ from .reducers.core import Reduced
 from .reducers.device_exchange import start_exchange
 
 _MOST_MERGED_IN_ONE_BLOCK = 4096  # channels of all ranks; by estimate, a T4's float64 units take 35 us for so many
+_SIZES_KEPT = 16  # grids; a head that a detector's levels share has five in a step
 
 FindPasses = Callable[[int, Kind], "Module | None"]
 
 
 class _Passes(NamedTuple):
-    """Of one kind, on the grid of one step."""
+    """Of one kind, on the grid for one size."""
 
     template: Any  # the fields of a `Call` that never change
     work_bytes: int
@@ -41,6 +42,10 @@ class _Passes(NamedTuple):
     apply_forward: Kernel
     sum_backward: Kernel
     apply_backward: Kernel
+
+
+class _NoPasses(Exception):
+    pass
 
 
 class _Merge(NamedTuple):
@@ -60,14 +65,12 @@ class CudaStep(Step):
         self.kernel_set, self.dense = "native", Dense(x)
         self._find_passes, self._device = find_passes, x.get_device()
         self._dtype, self._real = x.dtype, working_dtype(x)
-        self._sizes = outer, width, inner = self.dense.sizes if x.numel() else (0, x.shape[1], 1)
+        width = x.shape[1]
         self._width, self._weight_dtype, self._bias_dtype = width, *(getattr(v, "dtype", None) for v in (weight, bias))
         self._message_bytes = 8 * message_length(width)
         mean, var = (None, None) if inputs.running is None else inputs.running[:2]
         self._template = Call(
-            outer=outer,
             channels=width,
-            inner=inner,
             bytes=self._message_bytes,
             real_dtype=DTYPE_CODES[self._real],
             weight_dtype=dtype_code(weight),
@@ -75,7 +78,7 @@ class CudaStep(Step):
             mean_dtype=dtype_code(mean),
             var_dtype=dtype_code(var),
         )
-        self._passes_by_use: dict[tuple[Activation | None, bool, bool], _Passes] = {}
+        self._passes_for = functools.lru_cache(_SIZES_KEPT)(self._load_passes)
         self._module, self._blocks = common_module(self._device), -(-width // THREADS)
         self._merge_forward, self._merge_backward = (
             _Merge(self._module.kernel(name, 1), self._module.kernel(name, self._blocks))
@@ -83,29 +86,25 @@ class CudaStep(Step):
         )
         self._gather, self._launch = self._module.kernel("gather", 1), driver().cuLaunchKernel
         self._current_device, self._current_stream, self._is_capturing = compat.cuda_getters()
+        self._processors = torch.cuda.get_device_properties(self._device).multi_processor_count
 
-    def _load_passes(self, activation: Activation | None, has_extras: bool, is_unaligned: bool) -> _Passes | None:
-        processors = torch.cuda.get_device_properties(self._device).multi_processor_count
-        grid = share_out(self._sizes, self._dtype.itemsize, not is_unaligned, processors)
+    def _load_passes(self, sizes: Sizes, activation: Activation | None, has_extras: bool, is_aligned: bool) -> _Passes:
+        sizes = sizes if all(sizes) else (0, self._width, 1)
+        grid = share_out(sizes, self._dtype.itemsize, is_aligned, self._processors)
         kind = Kind(self._dtype, grid.channels_last, grid.pack, activation and activation.name, has_extras)
         if (module := self._find_passes(self._device, kind)) is None:
-            self.kernel_set = "portable"
-            return None
+            raise _NoPasses  # which is not cached, since a capture may be the only obstacle
         template = Call.from_buffer_copy(self._template)
+        template.outer, _, template.inner = sizes
         template.tiles, template.lanes, template.slope = grid.tiles, grid.lanes, activation.slope if activation else 0
         summing, applying = grid.tiles * grid.summing_parts, grid.tiles * grid.applying_parts
         kernels = map(module.kernel, _Passes._fields[2:], [summing, applying] * 2)
-        passes = _Passes(template, partial_sums_bytes(grid, self._real.itemsize), *kernels)
-        self._passes_by_use[activation, has_extras, is_unaligned] = passes
-        return passes
+        return _Passes(template, partial_sums_bytes(grid, self._real.itemsize), *kernels)
 
     # ---- All three parts at once
 
     def forward(self, envelope: Envelope, inputs: Inputs, normalizes: bool = True) -> tuple[Tensor | None, Kept]:
-        x, _, _, residual, mask, activation = inputs[:6]
-        if not (self.dense.fits_input and residual is None and mask is None):
-            x, residual, mask = self._arranged(x, residual, mask)
-        passes, call = self._begin(activation, x, residual, mask)
+        passes, call, (x, *_kept) = self._begin(inputs, inputs.residual)
         if passes is None:
             return super().forward(envelope, inputs, normalizes)
         y = torch.empty_like(x) if normalizes else None
@@ -124,13 +123,7 @@ class CudaStep(Step):
         dy: Tensor,
         needs: Sequence[bool],
     ) -> Gradients:
-        x, _, _, residual, mask, activation = inputs[:6]
-        if extension is None or extension.signature(dy, x) != self.dense.usual_pair:
-            dy, x = self.dense.arrange(dy, x)  # x too, as a saved-tensor hook may have changed it
-        extra = residual if y is None else y
-        if extra is not None or mask is not None:
-            x, extra, mask = self._arranged(x, extra, mask)
-        passes, call = self._begin(activation, x, extra, mask, dy.data_ptr())
+        passes, call, (x, dy, *_kept) = self._begin(inputs, inputs.residual if y is None else y, dy)
         if passes is None:
             return super().backward(envelope, inputs, statistics, y, dy, needs)
         if y is not None:
@@ -142,7 +135,7 @@ class CudaStep(Step):
             call.dweight = (dweight := x.new_empty(self._width, dtype=self._weight_dtype)).data_ptr()
         if needs[2]:
             call.dbias = (dbias := x.new_empty(self._width, dtype=self._bias_dtype)).data_ptr()
-        if needs[3] and activation is not None:
+        if needs[3] and inputs.activation is not None:
             call.dz = (dz := torch.empty_like(x)).data_ptr()
         call.statistics = statistics.data_ptr()
         last = None if dx is None and dz is None else passes.apply_backward
@@ -176,14 +169,16 @@ class CudaStep(Step):
 
     def apply(self, inputs: Inputs, statistics: Kept) -> Tensor:
         y = self.apply_in_one_launch(inputs, statistics)
-        return super().apply(inputs, statistics) if y is None else y
+        if y is not None:
+            return y
+        bias = None if inputs.bias is None else statistics[STATISTICS_ROWS]
+        return super().apply(replaced(inputs, bias=bias), statistics)
 
     def apply_in_one_launch(
         self, inputs: Inputs, statistics: Kept | None, rounds_each: bool = False, in_place: bool = False
     ) -> Tensor | None:
         """None if there is no kernel for it. Without statistics it applies only the activation."""
-        x, residual, mask = self._arranged(inputs.x, inputs.residual, inputs.mask)
-        passes, call = self._begin(inputs.activation, x, residual, mask)
+        passes, call, (x, *_kept) = self._begin(inputs, inputs.residual)
         if passes is None or (in_place and x is not inputs.x):
             return None
         y = x if in_place else torch.empty_like(x)
@@ -196,31 +191,27 @@ class CudaStep(Step):
         rows: Tensor = statistics[:STATISTICS_ROWS]
         return rows
 
-    def bias_as_it_was(self, bias: Tensor, statistics: Kept) -> Tensor:
-        row: Tensor = statistics[STATISTICS_ROWS]
-        return row
+    def bias_as_it_was(self, bias: Tensor) -> Kept:
+        return bias  # for its dtype; the statistics have its values
 
     # ---- The argument, and its launches
 
-    def _arranged(
-        self, x: Tensor, extra: Tensor | None, mask: Tensor | None
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        x, *extras = self.dense.arrange(x) if extra is None else self.dense.arrange(x, extra)
-        return x, extras[0] if extras else None, mask if mask is None else dense_mask(mask)
-
-    def _begin(
-        self, activation: Activation | None, x: Tensor, extra: Tensor | None, mask: Tensor | None, dy: int = 0
-    ) -> tuple[_Passes | None, Any]:
-        """The kernels for these dense tensors, and a `Call` that has them."""
-        of_x = x.data_ptr()
+    def _begin(self, inputs: Inputs, extra: Tensor | None, dy: Any = None) -> tuple[_Passes | None, Any, list[Any]]:
+        """The kernels for a call, a `Call` that has its tensors, and those in dense form, to keep until it runs."""
+        x, mask = inputs.x, inputs.mask if inputs.mask is None else dense_mask(inputs.mask)
+        if (sizes := self.dense.sizes_of(x, dy, extra)) is None:
+            sizes, (x, dy, extra) = self.dense.arrange(x, dy, extra)
+        of_x, of_dy = x.data_ptr(), 0 if dy is None else dy.data_ptr()
         of_extra, of_mask = 0 if extra is None else extra.data_ptr(), 0 if mask is None else mask.data_ptr()
-        use = activation, extra is not None or mask is not None, (of_x | dy | of_extra | of_mask) % WIDEST_LOAD != 0
-        passes = self._passes_by_use.get(use) or self._load_passes(*use)
-        if passes is None:
-            return None, None
+        is_aligned = (of_x | of_dy | of_extra | of_mask) % WIDEST_LOAD == 0
+        try:
+            passes = self._passes_for(sizes, inputs.activation, extra is not None or mask is not None, is_aligned)
+        except _NoPasses:
+            self.kernel_set = "portable"
+            return None, None, [x, dy]
         call = Call.from_buffer_copy(passes.template)
-        call.x, call.dy, call.residual, call.mask = of_x, dy, of_extra, of_mask
-        return passes, call
+        call.x, call.dy, call.residual, call.mask = of_x, of_dy, of_extra, of_mask
+        return passes, call, [x, dy, extra, mask]
 
     def _set_vectors(self, call: Any, inputs: Inputs) -> Tensor:
         """Those of a forward's merge. Returns the statistics that it will fill."""

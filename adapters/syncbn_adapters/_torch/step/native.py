@@ -29,8 +29,8 @@ class NativeStep(Step):
         x, weight, bias = inputs[:3]
         mean, var = (None, None) if inputs.running is None else inputs.running[:2]
         super().__init__(x.device, x.dtype)
-        self.kernel_set, self.dense = "native", Dense(x)
-        self.spec = (*self.dense.sizes, *map(dtype_code, (x, weight, bias, mean, var)))
+        self.kernel_set, self.dense, self.width = "native", Dense(x), x.shape[1]
+        self.dtypes = tuple(map(dtype_code, (x, weight, bias, mean, var)))  # which follow the sizes in a spec
         self._statistics_bytes = STATISTICS_ROWS * x.shape[1] * 8
         self._in_float64 = x.dtype == torch.float64
         # A tensor is made most quickly after another, and a saved weight may have changed its dtype.
@@ -41,26 +41,25 @@ class NativeStep(Step):
 
     def forward(self, envelope: Envelope, inputs: Inputs, normalizes: bool = True) -> tuple[Tensor | None, Kept]:
         x, weight, bias, residual, mask, activation, running, eps, _, values_seen = inputs
-        if not self.dense.fits_input:
-            [x] = self.dense.arrange(x)
-        y = output = None
+        if (sizes := self.dense.sizes_of(x, residual)) is None:
+            sizes, (x, residual) = self.dense.arrange(x, residual)
+        y = epilogue = None
         if normalizes:
             y = torch.empty_like(x)
-            output = y, bias, self._arranged(residual), activation
+            epilogue = y, bias, residual, activation
         statistics, peers = bytearray(self._statistics_bytes), self._peers(envelope)
         mask = mask if mask is None else dense_mask(mask)
-        extension.forward(self.spec, _threads(), x, mask, statistics, peers, weight, running, eps, output)
+        extension.forward(sizes + self.dtypes, _threads(), x, mask, statistics, peers, weight, running, eps, epilogue)
         if mask is not None and values_seen is not None:
             values_seen.add_(mask.sum())
         return y, statistics
 
     def apply(self, inputs: Inputs, statistics: Kept) -> Tensor:
         x, _, bias, residual, mask, activation = inputs[:6]
-        [x] = self.dense.arrange(x)
+        sizes, (x, residual) = self.dense.arrange(x, residual)
         y = torch.empty_like(x)
         mask = mask if mask is None else dense_mask(mask)
-        output = y, bias, self._arranged(residual), activation
-        extension.normalize(self.spec, _threads(), x, mask, statistics, output)
+        extension.normalize(sizes + self.dtypes, _threads(), x, mask, statistics, (y, bias, residual, activation))
         return y
 
     def backward(
@@ -74,18 +73,19 @@ class NativeStep(Step):
     ) -> Gradients:
         x, _, bias, residual, mask, activation = inputs[:6]
         given = dy
-        if extension.signature(dy, x) != self.dense.usual_pair:
-            dy, x = self.dense.arrange(dy, x)  # x too, as a saved-tensor hook may have changed it
+        if (sizes := self.dense.sizes_of(x, dy, y, residual)) is None:  # a saved-tensor hook may have changed any
+            sizes, (x, dy, y, residual) = self.dense.arrange(x, dy, y, residual)
         mask = mask if mask is None else dense_mask(mask)
-        dz = dx = peers = output = None
+        dz = dx = peers = epilogue = None
         if activation is not None:
             dz = torch.empty_like(x) if dy is given else dy  # a copy is ours to overwrite
-            output = self._arranged(y), bias, self._arranged(residual), activation
+            epilogue = y, bias, residual, activation
         if envelope is not None:
             dx, peers = torch.empty_like(x) if dz is None or needs[3] else dz, self._peers(envelope)
         dweight = torch.empty_like(self._like_weight) if needs[1] else None
         dbias = torch.empty_like(self._like_bias) if needs[2] else None
-        extension.backward(self.spec, _threads(), x, mask, statistics, peers, output, dy, dz, dx, dweight, dbias)
+        spec = sizes + self.dtypes
+        extension.backward(spec, _threads(), x, mask, statistics, peers, epilogue, dy, dz, dx, dweight, dbias)
         return dx, dweight, dbias, (dy if dz is None else dz) if needs[3] else None
 
     def as_rows(self, statistics: Kept) -> Tensor:
@@ -93,13 +93,8 @@ class NativeStep(Step):
             return statistics
         return torch.frombuffer(statistics, dtype=torch.float64).view(STATISTICS_ROWS, -1)
 
-    def bias_as_it_was(self, bias: Tensor, statistics: Kept) -> Tensor:
-        copy = torch.empty_like(self._like_bias)
-        extension.copy_bias(self.spec, bias, copy)
-        return copy
-
-    def _arranged(self, tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else self.dense.arrange(tensor)[0]
+    def bias_as_it_was(self, bias: Tensor) -> Kept:
+        return extension.copy_bias((0, self.width, 0, *self.dtypes), bias)
 
     def _peers(self, envelope: Envelope) -> Any:
         group = envelope.group

@@ -14,6 +14,7 @@ from ..._sync.group import Group
 from ..call.state import LayerState
 from ..common.compat import AnyBatchNorm
 from ..convert.classes import others_layer
+from ..convert.intercept import bypassed_layers
 from ..convert.model import check_model, find_obstacle, is_frozen
 from ..fuse.fusion import Fusion
 from ..layer.module import SyncBatchNorm, pools_in_its_mode
@@ -81,7 +82,7 @@ def _describe_ours(name: str, layer: SyncBatchNorm) -> LayerDescription:
     world = state.runtime.world()
     group: Group | None = None if world is None else world.directory.by_request.get(state.request)
     ranks = _foreseen_ranks(state) if group is None else group.ranks
-    plans = state.plans()
+    plans = list(state.plans)
     transport = None if group is None else "none"
     if group is not None and group.transport is not None:
         on_host = all(plan.device.type == "cpu" for plan in plans)
@@ -121,7 +122,7 @@ def _why_alone(layer: SyncBatchNorm, ranks: Ranks | None) -> str | None:
         return "BYTEPS_SKIP_SYNC_BN is set"
     if world is None:
         return f"{state.runtime.name} is not running; call {state.runtime.init_call}"
-    if state.is_bypassed:
+    if layer in bypassed_layers:
         return "its forward does not pass its own running statistics to F.batch_norm"
     if ranks is not None and len(ranks) == 1 and not world.spans_job:
         return "its group has no other rank"

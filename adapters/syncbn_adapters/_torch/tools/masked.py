@@ -8,10 +8,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from syncbn_core.message import Identity
-
-from ..call.modes import Masking, MaskSource, inside
-from ..call.replay import remember
+from ..call.modes import Masking, MaskSource
 from ..convert.model import check_model
 from ..layer.module import SyncBatchNorm
 
@@ -34,14 +31,5 @@ def masked(model: nn.Module, mask: MaskSource) -> Iterator[None]:
     names = {layer._syncbn: name for name, layer in model.named_modules() if isinstance(layer, SyncBatchNorm)}
     if not names:
         warnings.warn(f"masked found no synchronised layer in this {type(model).__name__}; convert it", stacklevel=3)
-    block = Masking(mask, names)
-    with inside(block):
-        for state, name in names.items():
-            state.masked_as[block.key], state.was_masked = Identity(name), True  # torch 2.6 would recompile for a str
-            if block.span is not None:
-                remember(state, [block])  # in a graph under no_grad, an eval-mode call leaves no trace
-        try:
-            yield
-        finally:
-            for state in names:
-                state.masked_as.pop(block.key, None)
+    with Masking(mask, names).entered():
+        yield

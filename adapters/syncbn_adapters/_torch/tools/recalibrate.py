@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -88,12 +88,12 @@ def _observed(model: nn.Module, all_seen: list[_Seen]) -> Iterator[None]:
     try:
         for module, _ in modes:
             module.training = False  # not eval(), which a model may have given effects that last
-        for seen in all_seen:
-            seen.layer.training, seen.layer._syncbn.observer = True, seen.observe
-        yield
+        with ExitStack() as observers:
+            for seen in all_seen:
+                seen.layer.training = True
+                observers.enter_context(seen.layer._syncbn.history.observed_by(seen.observe))
+            yield
     finally:
-        for seen in all_seen:
-            seen.layer._syncbn.observer = None
         for module, training in modes:
             module.training = training
         for layer, name, buffer, values in buffers:
