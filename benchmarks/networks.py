@@ -11,10 +11,10 @@ from pathlib import Path
 
 from torch import nn
 
+from syncbn import convert, describe, fuse
 from syncbn_adapters._bench.memory import peak_megabytes
 from syncbn_adapters._bench.timing import race
 from syncbn_adapters._bench.work import Training
-from syncbn_adapters.torch_distributed import convert, describe, fuse
 
 from .figures import FUSED, PLAIN, RECOMPUTED, Row, network_table
 from .launch import hardware, on_ranks, over_gloo, under_allocator, variables

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from syncbn import SyncBatchNorm, allgather, convert, fuse, moments
 from syncbn_adapters._bench.work import Activations, MakeNorm, Run, Shape, Training, resnet50_shapes, stack
-from syncbn_adapters.torch_distributed import SyncBatchNorm, allgather, convert, fuse, moments
 
 from .figures import FAIRSCALE, FLOOR, OVER_GLOO, PLAIN, RECOMPUTED, SYNCBN, TRACED
 from .launch import variables
@@ -22,6 +22,7 @@ Contenders = dict[str, Run]
 
 _GATHERS = 100
 _VALID_SHARE = 0.8
+_TINY = [(2, 64, 2, 2)] * 100
 
 
 class Work(NamedTuple):
@@ -32,7 +33,7 @@ class Work(NamedTuple):
     more_rounds: int = 1  # a factor, for contenders that differ by less than one run does from the next
 
 
-def _ours(width: int, transport: str = "auto", **options: Any) -> SyncBatchNorm:
+def _ours(width: int, transport: str = "auto", **options: Any) -> nn.Module:
     with variables(SYNCBN_TRANSPORT=transport):
         return SyncBatchNorm(width, scope="global", **options)
 
@@ -71,6 +72,24 @@ def _fused(channels_last: bool) -> Contenders:
         PLAIN: stack(data, nn.BatchNorm2d, lambda norm, x, residual: norm(x).add_(residual).relu_()),
         SYNCBN: stack(data, fused, lambda norm, x, residual: norm(x, residual=residual)),
     }
+
+
+def _tiny_with_silu() -> Contenders:
+    data = Activations(_TINY)
+    return {
+        PLAIN: stack(data, lambda width: nn.Sequential(nn.BatchNorm2d(width), nn.SiLU(inplace=True))),
+        SYNCBN: stack(data, lambda width: fuse(nn.Sequential(_ours(width), nn.SiLU(inplace=True)))),
+    }
+
+
+def _changing_sizes() -> Contenders:
+    data = Activations([(rows, 8) for rows in range(2, 102)])
+
+    def one_layer(norm: nn.Module) -> Run:
+        leaves = [*data.inputs, *norm.parameters()]
+        return lambda: torch.autograd.grad([*map(norm, data.inputs)], leaves, data.upstream)
+
+    return {PLAIN: one_layer(nn.BatchNorm1d(8)), SYNCBN: one_layer(_ours(8))}
 
 
 def _transports() -> Contenders:
@@ -125,7 +144,9 @@ WORKS = {
         f"{_RESNET}, channels-last bfloat16", lambda: _resnet(channels_last=True, dtype=torch.bfloat16)
     ),
     "small": Work("50 layers of (2,256,14,14)", lambda: _layers([(2, 256, 14, 14)] * 50)),
-    "fixed-cost": Work("100 layers of (2,64,2,2), the fixed cost", lambda: _layers([(2, 64, 2, 2)] * 100)),
+    "fixed-cost": Work("100 layers of (2,64,2,2), the fixed cost", lambda: _layers(_TINY)),
+    "fixed-cost-fused": Work("100 layers of (2,64,2,2), each fused with a SiLU", _tiny_with_silu),
+    "changing-sizes": Work("one layer of 8 channels on 100 batches of 2 to 101 rows", _changing_sizes),
     "masked": Work("10 layers of (2,256,40,40), 80% valid under a mask, against plain with none", _masked),
     "ddp": Work("a whole ResNet-50 step under DDP", _whole_step),
     "compiled": Work("3 stages of MobileNetV2 with SiLU, all under torch.compile", _compiled, more_rounds=7),

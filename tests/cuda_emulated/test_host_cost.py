@@ -1,8 +1,6 @@
 """What a small step costs the host. Counts, unlike times, are the same here as on a GPU."""
 
-import pytest
-
-from tests.cuda_emulated.host_cost import STEPS, measure
+from tests.cuda_emulated.host_cost import measure
 
 
 def test_the_counts_cover_both_passes_and_leave_out_the_stand_ins(job):
@@ -19,7 +17,12 @@ def test_the_usual_step(job):
     assert totals["device allocations"] == len(["y", "statistics", "dx", "dweight", "dbias"])
 
 
-@pytest.mark.parametrize(("step", "launches"), zip(list(STEPS)[1:], [6, 7]))
-def test_other_steps(job, step, launches):
-    totals, _ = measure(job, step)
-    assert totals["launches"] == totals["launches of our kernels"] == launches
+def test_a_step_with_all_extras(job):
+    totals, _ = measure(job, "with an activation, a mask and a residual")
+    assert totals["launches"] == totals["launches of our kernels"] == 6
+
+
+def test_a_fused_step(job):
+    totals, _ = measure(job, "a fused norm and SiLU")
+    assert totals["calls of our Python functions"] <= 65
+    assert totals["launches"] == 7

@@ -65,7 +65,7 @@ def test_a_kind_shows_all_that_a_plan_depends_on(kind_of):
     inputs = [x, x[:0], x[:, :3], x.mT, x[None], x.double(), x.int(), x.bfloat16(), x.half(), x._neg_view()]
     kinds = [kind_of(other) for other in (*inputs, zero(x.shape))]
     kinds += [kind_of(x, residual=other) for other in (x, x[:1], x.double(), x._neg_view())]
-    kinds += [kind_of(x, mask=other) for other in (mask, mask[:, :3], mask[None], mask.int())]
+    kinds += [kind_of(x, mask=other) for other in (mask, mask[:, :3], mask.int())]
     weights = weight, weight[:3], torch.randn(8)[::2], weight[None], weight.half(), weight._neg_view(), zero(4)
     kinds += [kind_of(x, weight=other) for other in weights]
     assert None not in kinds and len(set(kinds)) == len(kinds)

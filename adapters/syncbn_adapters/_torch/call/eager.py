@@ -57,7 +57,8 @@ class SyncBatchNormFunction(torch.autograd.Function):
         source, activation = ctx.source, ctx.activation
         x, mask, weight, *kept = ctx.saved_tensors if source is None else source.saved_tensors(ctx)
         if source is not None:
-            source.fusion.note_backward()
+            if not source.fusion.has_stepped:
+                source.fusion.note_first_backward()
             dy, joined = gradient_of_output(source, x, mask, dy)
             activation = activation or joined
         refuse_batched_gradient(record.state.identity, dy)

@@ -30,7 +30,7 @@ class Fusion:
         if activation is not None and self._model is not None:
             self._model.is_settled = True
 
-    def note_backward(self) -> None:
+    def note_first_backward(self) -> None:
         self.has_stepped, model = True, self._model
         if model is not None and not model.is_settled:
             model.is_settled = True

@@ -148,7 +148,10 @@ class CudaStep(Step):
         count, *sums = own
         call, vectors = Call.from_buffer_copy(self._template), [vector.contiguous() for vector in sums]
         call.first, call.second, call.third = (vector.data_ptr() for vector in vectors)
-        call.count = count.data_ptr() if isinstance(count, Tensor) else None
+        if isinstance(count, Tensor):
+            call.count = count.data_ptr()
+        else:
+            call.outer, call.inner = int(count), 1
         statistics = self._set_vectors(call, inputs)
         self._run(call, envelope, self._module.kernel("pack_forward", self._blocks), self._merge_forward, None)
         return statistics
