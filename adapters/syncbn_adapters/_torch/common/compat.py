@@ -368,7 +368,11 @@ def hidden_from_selective_checkpoints() -> AbstractContextManager[object]:
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """Function.apply without its Python half, which only serves torch.func and costs a tenth of a small layer."""
+    """Function.apply without its Python half, which only serves torch.func and costs a tenth of a small layer.
+
+    From now on its nodes call `backward` directly too, where torch's would look for it in each pass.
+    """
+    node_class(function).apply = function.backward
     apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 

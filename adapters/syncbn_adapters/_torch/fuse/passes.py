@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import final
 
 import numpy as np
@@ -23,6 +23,9 @@ from ..step.native import NativeStep
 from .checksum import checksum
 
 _threads = torch.get_num_threads
+_UNIT_STATISTICS = bytearray(
+    np.array(Statistics(counts=0, mean=0, invstd=1, scale=1, mean_remainder=0), np.float64)  # type: ignore[arg-type]
+)
 
 
 class OutputPasses:
@@ -56,7 +59,7 @@ class OutputPasses:
 
     def differs(self, inputs: Inputs, statistics: Kept, z: Tensor) -> bool | Tensor:
         """Whether `z` is not the output, with the residual added to that as torch would add it."""
-        made, z = self.apply_one_by_one(inputs, statistics), z.detach()
+        made, z = self.apply_one_by_one(replaced(inputs, x=inputs.x.detach()), statistics), z.detach()
         return ((made != z) & ((made == made) | (z == z))).any()
 
     def checksum(self, y: Tensor) -> int | Tensor:
@@ -86,17 +89,12 @@ class _InTheExtension(OutputPasses):
     activates_faster = True
 
     def activate(self, z: Tensor, activation: Activation, in_place: bool) -> Tensor:
-        sizes, [dense] = self.step.dense.arrange(z)
+        _, [dense] = self.step.dense.arrange(z)
         if dense is not z:
             return super().activate(z, activation, in_place)
-        y, spec = z if in_place else torch.empty_like(z), sizes + self.step.dtypes
-        extension.normalize(spec, _threads(), z, None, self._unit_statistics, (y, None, None, activation))
+        y, as_one_channel = z if in_place else torch.empty_like(z), (1, 1, z.numel(), *self.step.dtypes)
+        extension.normalize(as_one_channel, _threads(), z, None, _UNIT_STATISTICS, (y, None, None, activation))
         return y
-
-    @cached_property
-    def _unit_statistics(self) -> bytearray:
-        rows = Statistics(counts=0, mean=0, invstd=1, scale=1, mean_remainder=0)  # type: ignore[arg-type]
-        return bytearray(np.repeat(np.array(rows, np.float64), self.step.width))
 
     def differs(self, inputs: Inputs, statistics: Kept, z: Tensor) -> bool:
         step, (x, _, bias, residual, mask) = self.step, inputs[:5]
@@ -142,7 +140,8 @@ class _OnCuda(OutputPasses):
         return super().apply_one_by_one(inputs, statistics) if y is None else y
 
     def differs(self, inputs: Inputs, statistics: Kept, z: Tensor) -> Tensor:
-        return self.checksum(self.apply_one_by_one(inputs, statistics)) != self.checksum(z)
+        made = self.apply_one_by_one(replaced(inputs, x=inputs.x.detach()), statistics)
+        return self.checksum(made) != self.checksum(z)
 
     def checksum(self, y: Tensor) -> Tensor:
         return checksum_on_device(*self.step.dense.arrange(y.detach())[1])

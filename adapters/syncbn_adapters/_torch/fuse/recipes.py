@@ -38,7 +38,7 @@ class Recipe:
         assert source.held is not None
         x, mask, self._versions = source.held
         self._layer, self._fusion, self._passes = source.layer, source.fusion, source.passes
-        self._inputs, self._statistics = source.inputs(x, mask), source.statistics
+        self._inputs, self._statistics = source.inputs(x.detach(), mask), source.statistics
         self._addend, self._activation = addend, activation
         if isinstance(addend, Tensor):  # which the backward pass may have no other use for
             self._addend_was = compat.version(addend), self._passes.checksum(addend)

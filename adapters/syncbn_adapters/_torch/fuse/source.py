@@ -62,10 +62,10 @@ class Source:
 
     def inputs(self, x: Tensor, mask: Tensor | None) -> Inputs:
         """From which the step's `apply` makes the layer's own output."""
-        return Inputs(x.detach(), None, self.shift, None, mask, None)
+        return Inputs(x, None, self.shift, None, mask, None)
 
     def output_again(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return self.passes.step.apply(self.inputs(x, mask), self.statistics)
+        return self.passes.step.apply(self.inputs(x.detach(), mask), self.statistics)
 
 
 def versions_of(x: Tensor, mask: Tensor | None) -> list[int]:
