@@ -11,6 +11,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
+from syncbn_adapters._torch.fuse.passes import _OnCuda
 from syncbn_adapters._torch.fuse.recipes import Recipe
 from tests.drop_in.random_operations import unseen
 from tests.rig.oracle import assert_close, make_batch, randomise
@@ -22,6 +23,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:fuse.recompute", "ignore:fuse joined no"),
 ]
 CAN_RECOMPUTE = torch.__version__ >= "2.10"  # before that it steps aside, and the numbers must still be right
+# On CUDA only `recompute` runs our activation in place of torch's, which has other last bits.
+with_one_activation = mock.patch.object(_OnCuda, "activates_faster", True)
 
 
 class Two(nn.Module):
@@ -53,6 +56,7 @@ def batch(job):
     return x.to(job.device).requires_grad_(), dy.to(job.device)
 
 
+@with_one_activation
 def compare(job, between=scale, *, lets_go, run=lambda model, x: model(x), meanwhile=lambda model: None):
     results = []
     for model, expected in zip(both_ways(job, between), [False, lets_go and CAN_RECOMPUTE]):
@@ -195,6 +199,7 @@ def test_an_output_that_is_padded_goes_unless_the_copy_has_been_written_to(job):
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 1, 1), (1, 1, 4, 5), (2, 3, 5), (2, 3, 2, 1, 4)])
+@with_one_activation
 def test_a_padded_output_is_made_again_in_any_layout(job, shape):
     def gradients(recompute, pad, lay_out, lay_out_copy):
         first, second = (job.api.SyncBatchNorm(width, scope="global").to(job.device) for width in (shape[1], 1))
@@ -249,6 +254,7 @@ def test_residual_blocks_are_each_made_once_and_with_the_same_bits(job, activati
     assert (16 <= made[1] <= 16 + made[0]) == CAN_RECOMPUTE  # without `recompute`, only the sums before a SiLU
 
 
+@with_one_activation
 def test_half_precision_outputs_have_the_bits_that_amax_looks_for(job):
     gradients = []
     for model in both_ways(job, lambda y, weight: y.amax(2, keepdim=True) * weight + y):
@@ -257,6 +263,7 @@ def test_half_precision_outputs_have_the_bits_that_amax_looks_for(job):
     assert torch.equal(*gradients) and gradients[0].isfinite().all()
 
 
+@with_one_activation
 def test_a_write_that_begins_in_a_late_step_gives_the_same_or_an_error(job):
     def between(y, weight):
         y.data.add_(shift)

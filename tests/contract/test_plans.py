@@ -1,10 +1,21 @@
 """A layer plans its step once. Whatever changes between two calls, the second is as exact as the first."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
-from tests.rig.oracle import TOLERANCE, assert_unchanged, check_step, randomise, snapshot, unequal_batches
+from tests.rig.oracle import (
+    TOLERANCE,
+    assert_close,
+    assert_unchanged,
+    check_step,
+    make_batch,
+    randomise,
+    snapshot,
+    unequal_batches,
+)
 
 pytestmark = [pytest.mark.sweep("kernels"), pytest.mark.layer_only]
 
@@ -15,6 +26,32 @@ def trained(job, width=3):
     layer = randomise(job.layer(width))
     check_step(job, layer, unequal_batches(job, (width, 4, 5)))
     return layer
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_sizes_that_change_in_every_step_share_a_plan(job, masked):
+    layer = randomise(job.layer(activation="relu"))
+    for length in (*range(1, 36, 2), 1, 16):
+        batches = [make_batch(rank, (4 + (length + rank) % 3, 3, length), masked=masked) for rank in job.everyone]
+        check_step(job, layer, batches, relu=True)
+    assert len(list(layer._syncbn.plans)) == 1
+
+
+@pytest.mark.filterwarnings("ignore:fuse.recompute")
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_fused_head_that_takes_several_sizes_before_one_backward_pass(job, recompute):
+    plain = nn.Sequential(randomise(nn.BatchNorm1d(3)), nn.SiLU(), nn.Softmax(2), nn.BatchNorm1d(3))
+    head = job.api.fuse(job.api.convert(copy.deepcopy(plain).to(job.device), scope="global"), recompute=recompute)
+    levels = [[make_batch(rank, (2, 3, length)) for rank in job.everyone] for length in (9, 5, 3)]
+
+    def gradients(model, ranks, **like):
+        xs = [torch.cat([level[rank].x for rank in ranks]).to(**like).requires_grad_() for level in levels]
+        dys = [torch.cat([level[rank].dy for rank in ranks]).to(**like) for level in levels]
+        return torch.autograd.grad([model(x) for x in xs], xs, dys)
+
+    expected = gradients(plain.double(), job.everyone, dtype=torch.float64)
+    for actual, whole in zip(gradients(head, [job.rank], device=job.device), expected):
+        assert_close(actual, whole[2 * job.rank : 2 * job.rank + 2], 1e-4)
 
 
 def test_dtypes_that_change_in_place(job):

@@ -160,7 +160,7 @@ def shows_output_to_hooks(module: nn.Module) -> bool:
 CAST = torch.ops.aten._to_copy.default  # what a graph has for `.to(dtype)`
 CAN_COMPILE = torch.__version__ >= "2.6"  # older versions break the graph around the eager operator
 is_compiling: Callable[[], bool] = _private("compiler.is_compiling", _private("_utils.is_compiling"))
-is_tracing: Callable[[], bool] = _private("_C._is_tracing", torch.jit.is_tracing)
+is_tracing: Callable[[], bool] = _private("_C._is_tracing")
 dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack")
 without_dispatch_modes: Callable[[], AbstractContextManager[object]] = _private(
     "utils._python_dispatch._disable_current_modes"
