@@ -54,6 +54,21 @@ def test_a_fused_head_that_takes_several_sizes_before_one_backward_pass(job, rec
         assert_close(actual, whole[2 * job.rank : 2 * job.rank + 2], 1e-4)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_saved_input_that_has_shrunk_is_an_error(job, axis):
+    layer, (x, dy, *_) = job.layer(), make_batch(job.rank, (4, 3, 5))
+    x = x.to(job.device).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.narrow(axis, 0, 2).clone() if t.dim() == 3 else t, lambda t: t
+    ):
+        y = layer(x)
+    if job.api.describe(layer).layers[0].kernels == "native":  # only our kernels go by addresses
+        with pytest.raises(RuntimeError, match="has changed its shape"):
+            y.backward(dy.to(job.device))
+        assert x.grad is None
+    check_step(job, layer, unequal_batches(job))
+
+
 def test_dtypes_that_change_in_place(job):
     layer = trained(job)
     # The two 16-bit types have the same size, so nothing else would notice.

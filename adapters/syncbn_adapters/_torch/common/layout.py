@@ -114,6 +114,8 @@ class Dense:
         """Their sizes, and each as it is if it is dense in this dtype and layout, or else a copy that is."""
         if (sizes := self.sizes_of(x, *alike)) is not None:
             return sizes, [x, *alike]
+        if others := {tuple(tensor.shape) for tensor in alike if tensor is not None and tensor.shape != x.shape}:
+            raise reshaped(f"shapes {tuple(x.shape)} and {others.pop()} should be the same")
         return self.sizes_for(x.shape), [tensor if tensor is None else self._arranged(tensor) for tensor in (x, *alike)]
 
     def sizes_for(self, shape: Sequence[int]) -> Sizes:
@@ -127,6 +129,14 @@ class Dense:
         strides = dense_strides(tensor, self.channels_last)
         copy = torch.empty_strided(tensor.shape, strides, dtype=self._dtype, device=tensor.device)
         return copy.copy_(tensor.detach())
+
+
+def reshaped(sign: str) -> RuntimeError:
+    """A plan does not know the sizes, and a kernel would read past the end."""
+    return RuntimeError(
+        f"a tensor that batch norm saved for backward has changed its shape: {sign}. Do not assign to its .data before "
+        "backward, and let a saved-tensor hook return the shape that it was given."
+    )
 
 
 def dense_mask(mask: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from ..._sync.group import Envelope
 from ..common import compat
 from ..common.activation import Activation
 from ..common.inputs import STATISTICS_ROWS, Gradients, Inputs, Statistics, replaced
-from ..common.layout import DTYPE_CODES, Dense, Sizes, dense_mask, dtype_code, working_dtype
+from ..common.layout import DTYPE_CODES, Dense, Sizes, dense_mask, dtype_code, reshaped, working_dtype
 from .base import Kept, Step
 from .cuda.grid import THREADS, WIDEST_LOAD, partial_sums_bytes, share_out
 from .cuda.kernels import ARRIVALS_BYTES, Call, HeaderWords, Kernel, Kind, Module, common_module, driver, scratches
@@ -89,6 +89,8 @@ class CudaStep(Step):
         self._processors = torch.cuda.get_device_properties(self._device).multi_processor_count
 
     def _load_passes(self, sizes: Sizes, activation: Activation | None, has_extras: bool, is_aligned: bool) -> _Passes:
+        if sizes[1] != self._width:
+            raise reshaped(f"it has {sizes[1]} channels in place of {self._width}")
         sizes = sizes if all(sizes) else (0, self._width, 1)
         grid = share_out(sizes, self._dtype.itemsize, is_aligned, self._processors)
         kind = Kind(self._dtype, grid.channels_last, grid.pack, activation and activation.name, has_extras)
