@@ -8,7 +8,7 @@ import torch
 
 from tests.cuda_emulated.emulation.device import native
 from tests.cuda_emulated.emulation.kernels import compile_kernels
-from tests.gpu.device import no_host_stall
+from tests.gpu.device import held, let_launches_queue, no_host_stall
 
 
 def test_host_and_device_tensors_do_not_mix(job):
@@ -19,6 +19,13 @@ def test_host_and_device_tensors_do_not_mix(job):
             torch.cat([x, x.to(other)])
     with pytest.raises(TypeError, match="to numpy"):
         x.numpy()
+
+
+def test_work_goes_to_the_stream_of_its_tensors_device(job):
+    let_launches_queue(job)
+    x = torch.ones(1, device="cuda:1")
+    with held():
+        assert x.zero_().item() == 0
 
 
 def test_reading_the_device_is_a_stall(job):

@@ -24,9 +24,10 @@ def _launch(work, *results):
         finally:
             native().exchange_inside_stand_in(before)
 
-    native().count_launch()
-    native().set_context(native().current_device())
-    streams.submit(as_a_kernel)
+    with torch.cuda.device(results[0].device):
+        native().count_launch()
+        native().set_context(native().current_device())
+        streams.submit(as_a_kernel)
     return results[0] if len(results) == 1 else results
 
 
