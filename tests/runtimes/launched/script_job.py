@@ -45,7 +45,8 @@ def main(driver_name, layout, expected_scope):
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with pytest.raises(SyncError, match=f"torch_distributed import convert` or `from {driver.ADAPTER} import"):
-        on_any_runtime(x[..., None, None])
+        syncbn.SyncBatchNorm(3)(x)
+    check_step(job, on_any_runtime, unequal_batches(job), group)  # it keeps the runtime that it has trained on
     api.merge_running_stats(layer)  # the first rank to exit ends the runtime for all
     Path(f"passed.{rank}").touch()
 
