@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.rig.bench import check_report
 from tests.rig.cluster import ROOT
 from tests.rig.command import SYNCBN
 from tests.runtimes.launched.job import module_command, run_command, run_job
@@ -55,12 +56,23 @@ def test_the_example_learns(driver, tmp_path):
     assert float(re.search(r"accuracy (\S+)", output)[1]) > 0.9
 
 
-@pytest.mark.full_only("horovod")
-def test_syncbn_check(driver, tmp_path):
-    output = run_job(driver, "2+2", [SYNCBN, "check", "--json"], tmp_path)
+def only_report(output):
     output = re.sub(r"(?m)^\[\d+\]<stdout>:", "", output)  # horovodrun's prefix
     report, end = json.JSONDecoder().raw_decode(output, output.index("{"))
     assert '"ok"' not in output[end:]
+    return report
+
+
+@pytest.mark.full_only("horovod-mpi")
+def test_syncbn_bench(driver, tmp_path):
+    report = only_report(run_job(driver, "2", [sys.executable, "-m", "tests.rig.bench", "--json"], tmp_path))
+    assert report["runtime"] == runtime_of(driver)
+    check_report(report, "shared memory")
+
+
+@pytest.mark.full_only("horovod")
+def test_syncbn_check(driver, tmp_path):
+    report = only_report(run_job(driver, "2+2", [SYNCBN, "check", "--json"], tmp_path))
     nodes = driver.nodes("2+2")
     assert report["ok"] is True and report["runtime"] == runtime_of(driver)
     assert len(report["nodes"]) == 2
