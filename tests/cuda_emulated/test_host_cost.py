@@ -1,6 +1,10 @@
 """What a small step costs the host. Counts, unlike times, are the same here as on a GPU."""
 
+import pytest
+
 from tests.cuda_emulated.host_cost import measure
+
+pytestmark = pytest.mark.layout("2")  # between nodes a message is copied too
 
 
 def test_the_counts_cover_both_passes_and_leave_out_the_stand_ins(job):

@@ -24,12 +24,14 @@ def work_of_a_step(job, dtype=torch.float32, **options):
     return work
 
 
+@pytest.mark.layout("2")
 @pytest.mark.parametrize("options", [{"momentum": None}, {"affine": False}, {"dtype": torch.bfloat16}], ids=str)
 def test_any_options_take_six_launches(job, options):
     work = work_of_a_step(job, **options)
     assert work.ours.total() == work.launches == 6, work
 
 
+@pytest.mark.layout("2")
 def test_a_wide_layer_merges_in_blocks_that_do_not_wait(job):
     layer, batches = randomise(job.layer(2052)), unequal_batches(job, (2052, 4))
     check_step(job, layer, batches)

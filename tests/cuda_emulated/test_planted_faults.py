@@ -101,7 +101,7 @@ def test_the_check_finds_a_fault_and_torchs_operations_serve(job, fault):
     said = [str(warning.message) for warning in caught]
     assert len(said) == len(set(said)) and (not said if job.rank else re.search(reason, said[0])), said
     assert torch.equal(torch.get_rng_state(), state)
-    assert (job.api.describe(layer).layers[0].kernels == "native") == (job.rank == 1)
+    assert (job.api.describe(layer).layers[0].kernels == "native") == (job.rank != 0)
 
 
 def test_a_lack_of_memory_in_the_check_is_no_verdict(job):
