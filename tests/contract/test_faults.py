@@ -75,6 +75,7 @@ def test_layers_that_only_their_first_use_tells_apart(job, name):
 
 
 def test_unnamed_layers_from_different_lines_get_a_warning_at_first_use(job):
+    job.forget_groups()  # each warns only once
     first = job.api.SyncBatchNorm(3, scope="global")
     second = job.api.SyncBatchNorm(3, scope="global")
     job.layer()(batch(job))
