@@ -69,7 +69,7 @@ class EarlierCalls:
 
 
 def may_be_in_a_checkpoint() -> bool:
-    """A Function switches forward-mode AD off, as inference mode does too, and torch's checkpoint sets hooks."""
+    """A Function switches forward-mode AD off, and torch's checkpoint sets hooks."""
     is_backward = compat.current_backward() != compat.NO_BACKWARD
     return is_backward or not compat.is_forward_ad_enabled() or compat.saved_tensor_hooks(True) is not None
 

@@ -14,7 +14,7 @@ from .checkpoints import may_be_in_a_checkpoint
 from .eager import train_eagerly
 from .modes import Block, Masking, Unsynced, innermost, open_blocks, this_thread
 from .record import CallRecord, begin
-from .route import route
+from .route import is_usual, route
 from .stand_in import StandIn, zeros_that_expect_no_gradient
 from .state import LayerState
 
@@ -27,26 +27,14 @@ def sync_batch_norm(state: LayerState, inputs: Inputs) -> Tensor:
 
 @compat.never_compiled
 def _eagerly(state: LayerState, inputs: Inputs, between_graphs: bool = False) -> Tensor:
-    if not between_graphs and _is_usual(state, inputs):
+    is_enclosed = between_graphs or this_thread.blocks or state.history.observer or may_be_in_a_checkpoint()
+    if not is_enclosed and is_usual(inputs):
         state.earlier_calls.latest_spans = ()
         return train_eagerly(CallRecord(state, inputs), inputs)
     record, blocks = begin(state, inputs)
     if between_graphs:
         record.hidden_by = "it is under torch.compile"
     return _in_blocks(record, blocks, inputs) if blocks or state.history.observer else route(record, inputs)
-
-
-def _is_usual(state: LayerState, inputs: Inputs) -> bool:
-    """It trains on ordinary tensors, in no block or checkpoint, with nobody looking on. Its plan checks the rest."""
-    x, residual = inputs.x, inputs.residual
-    return (
-        inputs.training
-        and type(x) is Tensor
-        and (residual is None or (type(residual) is Tensor and residual.dtype is x.dtype))
-        and not (this_thread.blocks or state.history.observer or compat.is_observed() or may_be_in_a_checkpoint())
-        and (x.is_cpu or x.is_cuda)
-        and x.numel() > 0
-    )
 
 
 _outside_graph = compat.outside_graphs(_eagerly)

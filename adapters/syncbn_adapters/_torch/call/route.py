@@ -1,4 +1,4 @@
-"""From any call but the usual one to the path that serves it: the eager step, a graph, eval mode or plain torch."""
+"""From a call to the path that serves it: the eager step, a graph's operators, eval mode or plain torch."""
 
 from __future__ import annotations
 
@@ -21,9 +21,24 @@ if compat.CAN_COMPILE:
     from .compiled import checked_in_graph, train_in_graph
 
 
+def is_usual(inputs: Inputs) -> bool:
+    """It trains on ordinary tensors, with nobody looking on. Its plan checks the rest."""
+    x, residual = inputs.x, inputs.residual
+    return (
+        inputs.training
+        and type(x) is Tensor
+        and (residual is None or (type(residual) is Tensor and residual.dtype is x.dtype))
+        and not (compat.is_observed() or torch.is_inference_mode_enabled())
+        and (x.is_cpu or x.is_cuda)
+        and x.numel() > 0
+    )
+
+
 def route(record: CallRecord, inputs: Inputs) -> Tensor:
     x, weight, bias, residual, mask, activation, running, eps, training, _ = inputs
     compiling = compat.is_compiling()
+    if not (compiling or record.in_graph) and is_usual(inputs):
+        return train_eagerly(record, inputs)
     tracing = not compiling and compat.is_tracing()
     state = record.state
     if not tracing:  # the tracer turns sizes into tensors, and warns of every test on them
