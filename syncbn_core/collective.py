@@ -39,7 +39,7 @@ class UnequalSizes(SyncError):
 class UsersGroup(NamedTuple):
     """A group that the user made, in plain values, so that a layer can be copied and pickled."""
 
-    ranks: Ranks
+    ranks: Ranks  # none, if this rank is outside it and has not been told who is in it
     name: str | None = None  # the runtime's, where several groups may have the same ranks
 
 

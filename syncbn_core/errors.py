@@ -22,6 +22,7 @@ class Advice(NamedTuple):
     restore_in_place: str = "To restore a model on one rank only, load values into it rather than copy it."
     same_gradients: str = "Ask for the same gradients on every rank."
     name_layers: str = "Give each layer a name."
+    one_layer: str = ""  # for names that were found, of which one ends in the other
 
     def with_order(self, *more: str) -> str:
         return " ".join(filter(None, (self.keep_order, *more)))

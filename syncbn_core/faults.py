@@ -51,6 +51,8 @@ def _remedy(known: Sequence[Header], advice: Advice) -> str:
         return advice.with_order(skipped, advice.other_layers, advice.other_steps)
     if _differ(known, "digest") and all(header.label.startswith(MOMENTS_PREFIX) for header in known):
         return "Every rank of a group must give moments the same name and remaining shape, in the same order."
+    if _differ(known, "digest") and not _differ(known, "width") and _may_be_one_layer(known):
+        return advice.with_order(advice.other_layers, advice.one_layer)
     if _differ(known, "digest") or _differ(known, "width") or len(known) < 2:
         return advice.with_order(advice.other_layers)
     if _differ(known, "ordinal"):
@@ -60,12 +62,20 @@ def _remedy(known: Sequence[Header], advice: Advice) -> str:
     return f"Only some ranks would join the backward pass. {advice.same_gradients}"
 
 
+def _may_be_one_layer(known: Sequence[Header]) -> bool:
+    """Its name depends on the module through which a rank has reached it."""
+    names = sorted((f".{header.label}" for header in known if header.digest), key=len)
+    return any(header.site for header in known) and all(names[-1].endswith(name) for name in names)
+
+
 def find_label_mismatch(headers: Sequence[Header], ranks: Sequence[int], advice: Advice) -> str | None:
     """A warning about headers that pass the check but hint at different layers; None if they do not."""
     for header, rank in zip(headers, ranks):
-        if header.label != headers[0].label:
+        is_from_elsewhere = header.site and headers[0].site and header.site != headers[0].site
+        if header.label != headers[0].label or is_from_elsewhere:
             return (
-                f"{headers[0]} on rank {ranks[0]} was pooled with {header} on rank {rank}. If they are not the same "
-                f"layer, the statistics are wrong. {advice.name_layers}"
+                f"{headers[0]} on rank {ranks[0]} was pooled with {header} on rank {rank}"
+                f"{', which another line built' if is_from_elsewhere else ''}. If they are not the same layer, the "
+                f"statistics are wrong. {advice.name_layers}"
             )
     return None

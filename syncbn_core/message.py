@@ -13,6 +13,7 @@ from __future__ import annotations
 import enum
 import hashlib
 import weakref
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +25,10 @@ from .moments import Moments
 _MAGIC = 0x53424E  # "SBN": tells a header from other traffic, and float32 from float64
 _WORD_BYTES = 3
 _WORD_LIMIT = 1 << 8 * _WORD_BYTES
-_LABEL_BYTES = 48
+_LABEL_BYTES = 45
 
-CHECKED_WORDS = 9  # these must be equal on all ranks; the label after them is for error messages
-HEADER_WORDS = CHECKED_WORDS + _LABEL_BYTES // _WORD_BYTES
+CHECKED_WORDS = 9  # these must be equal on all ranks; the site and the label after them are for messages
+HEADER_WORDS = CHECKED_WORDS + 1 + _LABEL_BYTES // _WORD_BYTES
 COUNT = HEADER_WORDS
 VECTORS = COUNT + 1
 # Of the name that a call of such a function has in place of a layer's. That name tells its shape too.
@@ -62,13 +63,17 @@ MERGEABLE = WITH_MOMENTS | {Direction.BACKWARD, Direction.BACKWARD_WITH_CREATE_G
 class Identity:
     """One layer, as its peers know it: by `name`, or failing that by `origin`, the line that built it."""
 
-    __slots__ = ("calls", "in_groups", "name", "origin")
+    __slots__ = ("calls", "in_groups", "is_found", "name", "origin")
 
     def __init__(self, name: str | None, origin: str = "") -> None:
         self.name = name
         self.origin = origin
+        self.is_found = False  # whether nobody gave it that name
         self.calls = 0  # how often it has been called to synchronise, where a framework counts
         self.in_groups: dict[object, Any] = {}  # what its groups keep for it: its ordinal, and prepared headers
+
+    def introduce(self, has_peers: bool) -> None:
+        """Before its first message in a group. A framework's subclass may find its name then."""
 
     def __str__(self) -> str:
         return _describe_layer(self.name is not None, self.origin if self.name is None else self.name)
@@ -84,6 +89,7 @@ class Header(NamedTuple):
     age: int
     digest: int  # of the name; 0 for an unnamed layer
     label: str
+    site: int = 0  # a hash of the origin, where the name was found: layers of two models may well have the same
 
     @classmethod
     def of(
@@ -94,7 +100,8 @@ class Header(NamedTuple):
         hashed = hashlib.blake2b(identity.name.encode(), digest_size=2 * _WORD_BYTES).digest()
         digest = int.from_bytes(hashed, "little") or 1
         name = _full_names.setdefault(digest, _Name(identity.name))
-        return cls(direction, needs_grad, width, ordinal, age, digest, name)
+        site = zlib.crc32(identity.origin.encode()) % _WORD_LIMIT if identity.is_found else 0
+        return cls(direction, needs_grad, width, ordinal, age, digest, name, site)
 
     def encode(self) -> Array:
         label = self.label.encode()
@@ -109,7 +116,7 @@ class Header(NamedTuple):
             *divmod(self.width, _WORD_LIMIT),
             *divmod(self.digest, _WORD_LIMIT),
         ]
-        return np.concatenate([np.array(checked, np.float64), pack_bytes(label, _LABEL_BYTES)])
+        return np.concatenate([np.array([*checked, self.site], np.float64), pack_bytes(label, _LABEL_BYTES)])
 
     @classmethod
     def decode(cls, words: Array) -> Header | None:
@@ -122,8 +129,10 @@ class Header(NamedTuple):
             return None
         width += width_high * _WORD_LIMIT
         digest += digest_high * _WORD_LIMIT
-        label = _full_names.get(digest) or unpack_bytes(words[CHECKED_WORDS:]).decode(errors="ignore")
-        return cls(Direction(direction), bool(needs_grad), width, ordinal, age, digest, label)
+        label = _full_names.get(digest) or unpack_bytes(words[CHECKED_WORDS + 1 :]).decode(errors="ignore")
+        return cls(
+            Direction(direction), bool(needs_grad), width, ordinal, age, digest, label, int(words[CHECKED_WORDS])
+        )
 
     @classmethod
     def decode_bytes(cls, head: bytes) -> Header | None:
@@ -136,7 +145,7 @@ class Header(NamedTuple):
 
     @property
     def checked(self) -> tuple[object, ...]:
-        return self[:-1]
+        return self[:-2]
 
     def __str__(self) -> str:
         if self.direction is Direction.ALLGATHER:

@@ -47,10 +47,11 @@ def install(requirement, folder, **variables):
     where = run(environment / "bin/python", "-c", "import syncbn_adapters as a; print(a.__file__)", cwd=folder).stdout
     assert where.startswith(str(packages))
     assert all((packages / name / "py.typed").exists() for name in ("syncbn", "syncbn_core", "syncbn_adapters"))
-    script = "import syncbn, torch; torch.nn.SyncBatchNorm(1)(torch.randn(2, 1)); syncbn.fuse; print(syncbn.__file__)"
+    script = "import syncbn, torch; layer = torch.nn.SyncBatchNorm(1); layer(torch.randn(2, 1)).sum().backward()\n"
+    script += "syncbn.fuse; print(syncbn.__file__)"
     (folder / "script.py").write_text(script)
     done = run(environment / "bin/syncbn", "run", "script.py", cwd=folder)
-    assert done.stdout.startswith(str(packages)) and "took over 1 x torch.nn.SyncBatchNorm" in done.stderr
+    assert done.stdout.startswith(str(packages)) and "1 layer trains alone" in done.stderr
     return environment / "bin/syncbn"
 
 

@@ -8,18 +8,19 @@ from tests.rig.oracle import assert_close
 from tests.rig.torchrun import launchers
 
 UNCHANGED = ROOT / "tests/cli/unchanged.py"
+FIRST_LINE = "syncbn: 1 layer pools 2 ranks over shared memory;{} no plain norm trains alone."
 
 
 def test_torchs_layer_under_torchrun_and_fused_in_spawned_workers(tmp_path):
     assert "syncbn" not in UNCHANGED.read_text()
     results = []
     for command, line in [
-        ([*launchers([2])[0], "-m", "syncbn", "run", UNCHANGED, "torchrun"], "took over 4 x"),
-        ([SYNCBN, "run", "--fuse", UNCHANGED, "spawn"], "took over and fused 4 x"),
+        ([*launchers([2])[0], "-m", "syncbn", "run", UNCHANGED, "torchrun"], ""),
+        ([SYNCBN, "run", "--fuse", UNCHANGED, "spawn"], " 0 of 1 joined an activation;"),
     ]:
         done = run(*command, cwd=tmp_path, PYTHONPATH=str(ROOT))
         assert done.returncode == 0, done.stderr
-        assert said(done) == [f"syncbn: {line} torch.nn.SyncBatchNorm, in a job of 2 ranks."]
+        assert said(done) == [FIRST_LINE.format(line)]
         results.append([torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)])
     for whole, fused in zip(*results):
         assert fused["held"] < 0.75 * whole["held"]
@@ -30,4 +31,4 @@ def test_torchs_layer_under_torchrun_and_fused_in_spawned_workers(tmp_path):
 def test_forked_workers(tmp_path):
     done = run(SYNCBN, "run", UNCHANGED, "fork", cwd=tmp_path, PYTHONPATH=str(ROOT))
     assert done.returncode == 0, done.stderr
-    assert said(done) == ["syncbn: took over 4 x torch.nn.SyncBatchNorm, in a job of 2 ranks."]
+    assert said(done) == [FIRST_LINE.format("")]

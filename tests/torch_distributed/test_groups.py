@@ -41,8 +41,11 @@ def test_the_users_own_group(job):
             check_step(job, twin, unequal_batches(job), members)
     foreign = pickle.loads(job.share(pickle.dumps(layer))[0])
     if job.rank == 2:
+        outside = job.layer(process_group=groups[0])
+        assert outside.process_group is groups[0] and "not in" in job.api.describe(outside).layers[0].reason
+        outside.eval()(torch.randn(2, 3))
         with pytest.raises(ValueError, match="not in the process_group"):
-            job.layer(process_group=groups[0])
+            outside.train()(torch.randn(2, 3))
         with pytest.raises(ValueError, match="group of ranks 0, 1, 3, but this is rank 2"):
             foreign(torch.randn(2, 3))
     layer.process_group = None
@@ -80,11 +83,12 @@ def test_part_of_a_mesh_needs_no_new_group_and_no_other_rank(job):
     assert not new_group.called
 
 
-def test_a_rank_outside_a_mesh_is_refused_and_a_stored_mesh_is_found_by_its_groups(job):
+def test_a_rank_outside_a_mesh_cannot_train_and_a_stored_mesh_is_found_by_its_groups(job):
     mesh = DeviceMesh("cpu", [[2], [0], [1]])
     if job.rank == 3:
+        outside = job.layer(process_group=mesh)
         with pytest.raises(ValueError, match="rank 3 is not in the process_group"):
-            job.layer(process_group=mesh)
+            outside(torch.randn(2, 3))
         return
     layer = randomise(job.layer(process_group=mesh))
     del layer._runtime.world().users_groups[layer._syncbn.request.given]  # as in a job that only loads the layer

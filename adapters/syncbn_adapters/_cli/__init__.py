@@ -34,9 +34,15 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     about = "run a script as Python would, with our layer in place of torch's, Horovod's or BytePS's SyncBatchNorm"
-    usage = "syncbn run [-h] [--fuse] (script | -m module) [arguments ...]"
+    usage = "syncbn run [-h] [--convert] [--fuse | --recompute] [--report] (script | -m module) [arguments ...]"
     run = commands.add_parser("run", help=about, description=about, usage=usage, allow_abbrev=False)
-    run.add_argument("--fuse", action="store_true", help="also join each layer with its activation, for less memory")
+    for option, effect in {
+        "convert": "also synchronise the plain batch norms of the model that the ranks train",
+        "fuse": "join each layer with its activation, for less memory",
+        "recompute": "as --fuse, and make each layer's output again in backward, for still less",
+        "report": "at the end, print each layer's group, the memory spared and the time spent",
+    }.items():
+        run.add_argument(f"--{option}", dest="options", action="append_const", const=option, default=[], help=effect)
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module instead of a file")
     run.add_argument("script", nargs=argparse.PARSER, help="and its arguments")
 
@@ -59,12 +65,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # torch.distributed.launch and DeepSpeed put this before the arguments of whatever they start.
+    from_launcher = [first for first in arguments[:1] if first.startswith(("--local-rank=", "--local_rank="))]
+    options = _parser().parse_args(arguments[len(from_launcher) :])
     if options.command == "run":
         if mistake := find_mistake(options.script[0], options.is_module):
             print(f"syncbn run: {mistake}", file=sys.stderr)
             return 2  # as Python does
-        run_script(options.script, options.is_module, options.fuse)
+        target, *rest = options.script
+        run_script([target, *from_launcher, *rest], options.is_module, frozenset(options.options))
     try:
         require("torch", "Install it with `pip install torch`.")
         if options.command == "demo":

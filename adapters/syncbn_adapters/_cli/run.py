@@ -20,10 +20,12 @@ def find_mistake(target: str, is_module: bool) -> str | None:
     return None
 
 
-def run_script(arguments: Sequence[str], is_module: bool, fuse: bool) -> NoReturn:
-    marker = Marker.make() if is_first_rank() else None
+def run_script(arguments: Sequence[str], is_module: bool, options: frozenset[str]) -> NoReturn:
+    marker = Marker.make() if is_first_rank() else Marker(os.getpid())
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # as multiprocessing does
     if getattr(sys.stdout, "write_through", False):  # torchrun passes -u, which those leave out
         flags.append("-u")
+    for option, value in sys._xoptions.items():  # those know only some
+        flags.append(f"-X{option}" if value is True else f"-X{option}={value}")
     command = [sys.executable, *flags, "-m" if is_module else "--", *arguments]
-    os.execve(sys.executable, command, Run(fuse, os.getpid(), marker).environment())
+    os.execve(sys.executable, command, Run(marker, options).environment())

@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 
-@contextmanager
-def after_import(name: str, action: Callable[[ModuleType], None]) -> Iterator[None]:
-    """Call `action` at once if the module is loaded, and otherwise when it is, if that is within the block."""
-    if sys.modules.get(name) is not None:
-        action(sys.modules[name])
-        yield
-        return
-    finder = _Finder(name, action)
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        finder.is_active = False
-        sys.meta_path[:] = [other for other in sys.meta_path if other is not finder]
+class AfterImport:
+    """Calls `action` at once if the module is loaded, and otherwise when it is, if that is within the block."""
 
-
-class _Finder:
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
-        self.name, self.action, self.is_active = name, action, True
+        self.name, self.action = name, action
         self._is_searching = False
+
+    def __enter__(self) -> None:
+        if sys.modules.get(self.name) is not None:
+            self.action(sys.modules[self.name])
+        else:
+            sys.meta_path.insert(0, self)
+
+    def __exit__(self, *error: object) -> None:
+        sys.meta_path[:] = [other for other in sys.meta_path if other is not self]
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self.name or self._is_searching or name in sys.modules:
@@ -46,7 +40,7 @@ class _Finder:
 
 
 class _Loader:
-    def __init__(self, loader: Any, finder: _Finder) -> None:
+    def __init__(self, loader: Any, finder: AfterImport) -> None:
         self._loader, self._finder = loader, finder
 
     def __getattr__(self, name: str) -> Any:
@@ -55,5 +49,5 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        if self._finder.is_active:
+        if self._finder in sys.meta_path:
             self._finder.action(module)

@@ -1,52 +1,39 @@
-"""What `patch` changes in each library.
-
-A class is changed in place, so that its subclasses and the names that others have bound to it follow. An adapter is
-imported only on first use, since it may be that very adapter which is importing the library.
-"""
+"""What `patch` does to each library's synchronised layer."""
 
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
+
+from .._replace import is_reassigned
+from .editor import Editor, adapter_named, is_followed
 
 
-class Editor(NamedTuple):
-    changes: ExitStack
-    adopt: Callable[[Any, str], None]  # is told of each layer that has become ours, and what it was built as
-
-    def replace(self, owner: object, name: str, value: object) -> None:
-        from unittest import mock  # slow to import, and every Python under `syncbn run` loads this file
-
-        self.changes.enter_context(mock.patch.object(owner, name, value, create=True))
-
-    def follow(self, cls: type, method: str, action: Callable[[Any], None]) -> None:
-        original = getattr(cls, method)
-
-        @functools.wraps(original)
-        def followed(self: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            action(self)
-
-        self.replace(cls, method, followed)
-
-
-def _adapter(name: str) -> Any:
-    return importlib.import_module(f"syncbn_adapters.{name}")
-
-
-def _patch_class(cls: Any, public_name: str, adapter: str, editor: Editor) -> None:
+def _patch_class(cls: Any, adapter: str, editor: Editor) -> None:
     def take(layer: Any) -> None:
         from .._torch.convert.take_over import take_over
 
-        if take_over(_adapter(adapter).SyncBatchNorm, layer):
-            editor.adopt(layer, public_name)
+        if take_over(adapter_named(adapter).SyncBatchNorm, layer):
+            editor.adopt(layer)
+
+    def follow_loading(owner: Any) -> None:
+        """A subclass may have a `__setstate__` that never calls its base's."""
+        if not hasattr(owner, "_plain_class"):
+            if not is_followed(owner.__setstate__):
+                editor.follow(owner, "__setstate__", take)
+            for subclass in owner.__subclasses__():
+                follow_loading(subclass)
+
+    def init_subclass(subclass: Any, /, **options: Any) -> None:
+        super(cls, subclass).__init_subclass__(**options)
+        follow_loading(subclass)
 
     editor.follow(cls, "__init__", take)
-    editor.follow(cls, "__setstate__", take)
-    editor.replace(cls, "forward", _forward_of_base(cls.forward))
+    follow_loading(cls)
+    editor.replace(cls, "__init_subclass__", classmethod(init_subclass))
+    if not is_reassigned(cls, "forward"):
+        editor.replace(cls, "forward", _forward_of_base(cls.forward))
 
 
 @functools.cache
@@ -62,15 +49,15 @@ def _forward_of_base(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any]
 
 
 def patch_torch(torch: Any, editor: Editor) -> None:
-    cls, public_name = torch.nn.SyncBatchNorm, "torch.nn.SyncBatchNorm"
-    _patch_class(cls, public_name, "torch_distributed", editor)
+    cls = torch.nn.modules.batchnorm.SyncBatchNorm
+    _patch_class(cls, "torch_distributed", editor)
 
     @functools.wraps(cls.convert_sync_batchnorm.__func__)
     def convert_sync_batchnorm(_: type, module: Any, process_group: Any = None) -> Any:
         from .._torch.convert.take_over import convert_for_torch
 
-        for layer in convert_for_torch(_adapter("torch_distributed").SyncBatchNorm, module, process_group):
-            editor.adopt(layer, public_name)
+        for layer in convert_for_torch(adapter_named("torch_distributed").SyncBatchNorm, module, process_group):
+            editor.adopt(layer)
         return module
 
     editor.replace(cls, "convert_sync_batchnorm", classmethod(convert_sync_batchnorm))
@@ -78,7 +65,7 @@ def patch_torch(torch: Any, editor: Editor) -> None:
 
 def patch_horovod(hvd: Any, editor: Editor) -> None:
     if hasattr(hvd, "SyncBatchNorm"):  # not where its extension was never built
-        _patch_class(hvd.SyncBatchNorm, "hvd.SyncBatchNorm", "horovod", editor)
+        _patch_class(hvd.SyncBatchNorm, "horovod", editor)
 
 
 def patch_byteps(bps: Any, editor: Editor) -> None:
@@ -87,11 +74,11 @@ def patch_byteps(bps: Any, editor: Editor) -> None:
 
     def take(layer: Any) -> None:
         layer._pools_in_eval_mode = True  # pickles hold it, so the name must stay
-        editor.adopt(layer, "bps.SyncBatchNorm")
+        editor.adopt(layer)
 
     @functools.cache
     def layer_class() -> Any:
-        cls = _adapter("byteps").SyncBatchNorm
+        cls = adapter_named("byteps").SyncBatchNorm
         editor.follow(cls, "__init__", take)
         return cls
 
@@ -102,7 +89,7 @@ def patch_byteps(bps: Any, editor: Editor) -> None:
 
     def allgather(tensor: Tensor, name: str | None = None, *, node_local: bool = False) -> Tensor:
         """The tensors of the job's ranks, or of this node's, joined along the first axis."""
-        rows: Tensor = _adapter("byteps").allgather(tensor, scope="node" if node_local else "global", name=name)
+        rows: Tensor = adapter_named("byteps").allgather(tensor, scope="node" if node_local else "global", name=name)
         return rows.flatten(0, 1) if tensor.dim() else rows
 
     if "SyncBatchNorm" in vars(bps):

@@ -35,6 +35,7 @@ _LONGEST_LIMIT = 2_000_000  # seconds; some backends count milliseconds in 32 bi
 _EXIT_PAUSE = 0.1  # seconds
 _ARRIVALS = "syncbn/arrivals"
 _MESH = "mesh "  # with its nested list of ranks, the name of a DeviceMesh of several dimensions
+_WITHOUT_THIS_RANK = UsersGroup(())  # a layer may be given such a group, as long as it does not train here
 
 
 def backend_limit(timeout: float) -> timedelta:
@@ -214,9 +215,8 @@ class TorchDistributed(Runtime):
         if world is not None and (
             process_group.get_coordinate() is None if is_mesh else process_group is dist.GroupMember.NON_GROUP_MEMBER
         ):
-            raise ValueError(
-                f"rank {world.rank} is not in the process_group it was given; give each rank its own group"
-            )
+            world.users_groups[_WITHOUT_THIS_RANK] = process_group
+            return _WITHOUT_THIS_RANK
         groups = [process_group]
         if is_mesh and world is not None:
             groups = [process_group.get_group(dimension) for dimension in range(process_group.ndim)]

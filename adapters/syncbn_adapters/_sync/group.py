@@ -102,7 +102,10 @@ class Group:
         if envelope is None:
             ordinal = 0  # for `moments`, whose callers come and go
             if not (identity.name or "").startswith(MOMENTS_PREFIX):
-                ordinal = identity.in_groups[self._order] = identity.in_groups.get(self._order) or next(self._order)
+                if self._order not in identity.in_groups:
+                    identity.introduce(not self.alone)
+                    identity.in_groups[self._order] = next(self._order)
+                ordinal = identity.in_groups[self._order]
             envelope = Envelope(self, Header.of(identity, direction, needs_grad, width, ordinal, age))
             if age <= _OLDEST_KEPT:
                 identity.in_groups[key] = envelope

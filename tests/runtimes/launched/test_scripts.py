@@ -49,6 +49,13 @@ def test_a_script_for_the_runtimes_own_layer_runs_unchanged(driver, tmp_path):
     assert len(list(tmp_path.glob("rank*.pt"))) == 4
 
 
+def test_a_script_with_plain_norms_is_converted_by_its_optimizer(driver, tmp_path):
+    assert "syncbn" not in (ROOT / "tests/cli/plain.py").read_text()
+    command = [SYNCBN, "run", "--convert", "--report", "-m", "tests.cli.plain", runtime_of(driver)]
+    run_job(driver, "1+1", command, tmp_path)
+    assert len(list(tmp_path.glob("passed.*"))) == 2
+
+
 @pytest.mark.full_only("horovod-mpi")
 def test_the_example_learns(driver, tmp_path):
     example = [sys.executable, str(ROOT / "examples" / f"{runtime_of(driver)}_train.py")]

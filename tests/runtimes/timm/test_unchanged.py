@@ -1,6 +1,7 @@
 """Other people's scripts and converters, under `syncbn run` and `patch`."""
 
 import copy
+import re
 import sys
 from pathlib import Path
 
@@ -19,7 +20,26 @@ def test_lightnings_own_option(tmp_path):
     script = Path(__file__).with_name("lightning_script.py")
     done = run(SYNCBN, "run", "--fuse", script, cwd=tmp_path, PYTHONPATH=str(ROOT))
     assert done.returncode == 0 and done.stdout.count("matches") == 2, done.stderr
-    assert said(done) == ["syncbn: took over and fused 2 x torch.nn.SyncBatchNorm, in a job of 2 ranks."]
+    [line] = said(done)
+    assert line.startswith("syncbn: 2 layers pool 2 ranks over shared memory;") and "of 2 joined" in line
+
+
+def test_timms_plain_model_under_ddp_is_converted(tmp_path):
+    script = ROOT / "tests/cli/plain.py"
+    done = run(*launchers([2])[0], "-m", "syncbn", "run", "--convert", script, "timm", cwd=tmp_path, PYTHONPATH=str(ROOT))
+    assert done.returncode == 0 and len(list(tmp_path.glob("passed.*"))) == 2, done.stderr
+    assert said(done)[0].startswith("syncbn: 33 layers pool 2 ranks over shared memory;")
+
+
+def test_recompute_spares_a_resnet_the_memory_that_the_report_says(tmp_path):
+    script, held = Path(__file__).with_name("resnet_script.py"), {}
+    for options in [], ["-m", "syncbn", "run", "--convert", "--recompute", "--report"]:
+        done = run(*launchers([2])[0], *options, script, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        held[bool(options)] = float(done.stdout)
+    reported = float(re.search(r"fusing spared (\S+) MB", done.stderr)[1])
+    print(held, reported)
+    assert held[True] <= 0.6 * held[False] and reported == pytest.approx(held[False] - held[True], rel=0.1)
 
 
 def test_a_pretrained_resnet_learns_digits_and_loads_without_us(tmp_path):

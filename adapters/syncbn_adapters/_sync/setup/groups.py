@@ -76,6 +76,10 @@ def _set_up(
                 "Give it a larger group, or scope=1 if that is intended.",
             )
         return Group((rank,), rank, settings, nodes=[settings.node or world.node_hint()])
+    if not ranks:
+        raise ValueError(
+            f"rank {rank} is not in the process_group that {caller} was given; give each rank its own group"
+        )
     if rank not in ranks:
         raise ValueError(
             f"{caller} belongs to the group of {list_ranks(ranks)}, but this is rank {rank}; "

@@ -21,7 +21,7 @@ from ..step.choose import choose_step
 
 _MOST_PLANS = 32  # for each layer; only one whose width or eps keeps changing has so many
 
-before_next_plan: list[Callable[[World | None], None]] = []  # each is called once, for any layer
+at_first_plan_in_a_job: list[Callable[[World], None]] = []  # each is called once, for any layer
 
 
 class Plan:
@@ -65,8 +65,8 @@ class Plans:
             if len(self._by_kind) >= _MOST_PLANS:
                 del self._by_kind[next(iter(self._by_kind))]
             plan = self._by_kind[key] = Plan(step, width, inputs, group, self._runtime.running())
-            while before_next_plan:
-                before_next_plan.pop()(plan.world)
+            while at_first_plan_in_a_job and plan.world is not None:
+                at_first_plan_in_a_job.pop()(plan.world)
         return plan
 
     def _choose_step(self, inputs: Inputs) -> tuple[Step, int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -20,6 +20,8 @@ from .profiling import profiled
 from .state import LayerState
 
 _FIRST_AND_REPEAT = Direction.FORWARD, Direction.RECOMPUTED_FORWARD
+
+at_next_backward: list[Callable[[], None]] = []  # each is called once, before any layer's next backward message
 
 
 class CallRecord:
@@ -93,6 +95,8 @@ class CallRecord:
 
     def envelope(self, direction: Direction) -> Envelope:
         """For a message of its backward pass."""
+        while at_next_backward:
+            at_next_backward.pop()()
         return self.plan.group.envelope(self.state.identity, direction, True, self.plan.width, self.number or 0)
 
     def backward(

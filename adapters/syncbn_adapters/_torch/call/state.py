@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 import weakref
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,7 @@ from ..fuse.fusion import Fusion
 from ..step.choose import check_available
 from .checkpoints import EarlierCalls
 from .history import History
+from .names import LayerIdentity
 from .plans import Plans
 
 _FORMAT = 3  # of `LayerState.saved()`, which pickles hold
@@ -59,7 +61,7 @@ class LayerState:
         settings = read_settings()
         check_available(settings.kernels)
         self.request = Request(self.scope, self.given, settings, ADVICE)
-        self.identity = Identity(self.name or self.path, self.origin)
+        self.identity = LayerIdentity(self.name, self.path, self.origin)
         self.plans = Plans(self.runtime, self.request, self.identity)
         self.history, self.earlier_calls, self.masks = History(), EarlierCalls(), Masks()
         number = next(_numbers)
@@ -88,6 +90,13 @@ class LayerState:
             "recompute": self.fusion is not None and self.fusion.recompute,
             "seen": list(self.plans.forms_seen),
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a layer whose class the program has set back to torch's, and which so pickles all its attributes."""
+        return OrderedDict, (list(self.saved().items()),)
+
+    def __deepcopy__(self, memo: object) -> LayerState:
+        return LayerState.restored(self.runtime, self.saved())
 
     @classmethod
     def restored(cls, runtime: Runtime, saved: dict[str, Any]) -> LayerState:

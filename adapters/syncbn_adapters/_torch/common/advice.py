@@ -13,5 +13,7 @@ ADVICE = Advice(
     restore_in_place="To restore a model on one rank only, use load_state_dict() rather than a copy.",
     same_gradients="Give the input the same requires_grad, under the same no_grad(), on every rank; make an empty "
     "batch by slicing a real one.",
-    name_layers="Give each layer a name=, or call convert(model), which names them.",
+    name_layers="Give each layer a name=, or convert all models in one call, which names them.",
+    one_layer="If this is one layer that the ranks reach through different modules, call convert() on the whole "
+    "model, which fixes its name.",
 )

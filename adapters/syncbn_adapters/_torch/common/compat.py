@@ -20,11 +20,17 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import BackwardCFunction
 
+AnyBatchNorm = nn.modules.batchnorm._BatchNorm
+AnyInstanceNorm = nn.modules.instancenorm._InstanceNorm
 if TYPE_CHECKING:
-    AnyBatchNorm = nn.modules.batchnorm._BatchNorm
-else:
-    AnyBatchNorm = nn.BatchNorm2d.__base__
-AnyInstanceNorm: Any = nn.InstanceNorm2d.__base__
+    BatchNorm1d = nn.BatchNorm1d
+    BatchNorm2d = nn.BatchNorm2d
+    BatchNorm3d = nn.BatchNorm3d
+    TorchSyncBatchNorm = nn.SyncBatchNorm
+else:  # not by their public names, to which a script may have assigned classes of its own
+    _stock = {cls.__name__: cls for cls in AnyBatchNorm.__subclasses__() if cls.__module__ == AnyBatchNorm.__module__}
+    BatchNorm1d, BatchNorm2d, BatchNorm3d = (_stock[f"BatchNorm{rank}d"] for rank in (1, 2, 3))
+    TorchSyncBatchNorm = _stock["SyncBatchNorm"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -100,7 +106,7 @@ def end_watch_for_writes(tensor: Tensor) -> bool:
 # ---- Modules
 
 
-class BatchNormOfAnyRank(nn.BatchNorm2d):
+class BatchNormOfAnyRank(BatchNorm2d):
     """The base of our layer, with the private methods of torch's that it replaces."""
 
     def _check_input_dim(self, input: Tensor) -> None:
@@ -118,6 +124,17 @@ class BatchNormOfAnyRank(nn.BatchNorm2d):
 
 NOT_PICKLED = "_compiled_call_impl"  # of a module's attributes
 METHOD_OF_TORCHS_SYNC_LAYER = "_check_non_zero_input_channels"  # the one that its subclasses may call
+KEYS_OF_WRAPPERS = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"  # for the module inside
+
+
+def is_built(module: nn.Module) -> bool:
+    """Whether `nn.Module.__init__` has run."""
+    return "_modules" in vars(module)
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Past any `named_children` of its own."""
+    return module._modules
 
 
 _TENSORS = frozenset({"weight", "bias", "running_mean", "running_var", "num_batches_tracked"})
@@ -419,32 +436,35 @@ running_ddp: Callable[[], Any] = functools.partial(
 )
 
 
-@functools.cache
-def wrap_buffer_broadcasts(block: Callable[[Tensor], AbstractContextManager[object]]) -> None:
-    """From now on. DDP has no hook for them, and a hook on its module would change how that is compiled and fused."""
-    ddp: Any = nn.parallel.DistributedDataParallel
-    original = ddp._sync_buffers
+_DDP: Any = nn.parallel.DistributedDataParallel
+Replacement = tuple[type, str, Callable[..., None]]  # a class, the name of a method, and what takes its place
 
+
+def ddp_broadcasting_in(block: Callable[[Tensor], AbstractContextManager[object]]) -> Replacement:
+    """DDP has no hook for its buffers, and a hook on its module would change how that is compiled and fused."""
+    return _DDP, "_sync_buffers", _in_block(_DDP._sync_buffers, block)
+
+
+@functools.lru_cache  # Dynamo would compile again for each new function
+def _in_block(original: Any, block: Callable[[Tensor], AbstractContextManager[object]]) -> Callable[[Any], None]:
     @functools.wraps(original)
     def sync_buffers(replica: Any) -> None:
         with block(replica.modules_buffers[0]):
             original(replica)
 
-    ddp._sync_buffers = outside_graphs(sync_buffers)
+    return outside_graphs(sync_buffers)
 
 
-@functools.cache
-def let_ddp_take(ours: type) -> None:
-    """From now on. It refuses every nn.SyncBatchNorm in a CPU module, and a layer of ours may pass for one."""
-    ddp: Any = nn.parallel.DistributedDataParallel
-    original = ddp._passing_sync_batchnorm_handle
+def ddp_taking(ours: type) -> Replacement:
+    """It refuses every nn.SyncBatchNorm in a CPU module, and a layer of ours may pass for one."""
+    original = _DDP._passing_sync_batchnorm_handle
 
     @functools.wraps(original)
     def check(replica: Any, module: nn.Module) -> None:
-        others = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
+        others = [layer for layer in module.modules() if isinstance(layer, TorchSyncBatchNorm)]
         original(replica, nn.ModuleList(layer for layer in others if not isinstance(layer, ours)))
 
-    ddp._passing_sync_batchnorm_handle = check
+    return _DDP, "_passing_sync_batchnorm_handle", check
 
 
 def group_named(name: str) -> Any:

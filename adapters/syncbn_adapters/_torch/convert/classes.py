@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..common.compat import METHOD_OF_TORCHS_SYNC_LAYER, AnyBatchNorm
+from ..common.compat import METHOD_OF_TORCHS_SYNC_LAYER, AnyBatchNorm, BatchNorm2d, TorchSyncBatchNorm
 from ..layer.module import SyncBatchNorm, restore_state, with_state_saved
 from .intercept import run_intercepted, stock_forward
 
@@ -51,7 +51,7 @@ def _converted_class(adapter: Any, plain: Any, forward: object) -> type[SyncBatc
     if has_own_forward(plain):
         base = type(adapter.__name__, (adapter,), {"forward": stock_forward})
         members["forward"] = _intercepting(plain)
-    if stock is nn.SyncBatchNorm:
+    if stock is TorchSyncBatchNorm:
         members[METHOD_OF_TORCHS_SYNC_LAYER] = getattr(plain, METHOD_OF_TORCHS_SYNC_LAYER)
     if getattr(plain, "cls_to_become", None) is not None:  # a lazy layer
         members["cls_to_become"] = converted_class(adapter, plain.cls_to_become)
@@ -66,15 +66,26 @@ def _ancestors(plain: type, base: type) -> list[type]:
     layer is one, and DDP refuses any nn.SyncBatchNorm in a CPU module, so there BatchNorm2d takes its place.
     """
     stock = others_layer(plain)
-    theirs = [nn.BatchNorm2d if cls is nn.SyncBatchNorm else cls for cls in plain.__mro__]
-    ours = [cls for cls in base.__mro__ if cls not in nn.BatchNorm2d.__mro__]
+    theirs = [BatchNorm2d if cls is TorchSyncBatchNorm else cls for cls in plain.__mro__]
+    ours = [cls for cls in base.__mro__ if cls not in BatchNorm2d.__mro__]
     place = plain.__mro__.index(stock or AnyBatchNorm)
     return list(dict.fromkeys([*theirs[:place], *ours, *theirs[place:]]))
+
+
+class _Unannounced:
+    """It comes first among a made class's ancestors. One of them may register each subclass, or demand keywords."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if "_plain_class" not in vars(cls):
+            super().__init_subclass__(**options)
 
 
 def class_with_ancestors(
     name: str, bases: tuple[type, ...], ancestors: list[type], members: dict[str, Any]
 ) -> type[SyncBatchNorm]:
+    if _Unannounced not in ancestors:
+        ancestors = [_Unannounced, *ancestors]
+
     def mro(cls: type) -> list[type]:
         return [cls, *ancestors] if cls.__bases__ == bases else type.mro(cls)  # FSDP2, for one, subclasses it again
 

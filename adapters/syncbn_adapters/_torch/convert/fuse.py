@@ -26,8 +26,6 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
     layers, name = [module for module in model.modules() if isinstance(module, SyncBatchNorm)], type(model).__name__
     if not layers:
         warnings.warn(f"fuse found no synchronised layer in this {name}; convert it first", stacklevel=2)
-    elif recompute and not SHOWS_SAVED_TENSORS:
-        warnings.warn("fuse(recompute=True) saves no more memory on this torch; upgrade to 2.10 or later", stacklevel=2)
     fuse_layer = layer_by_layer(name, recompute)
     for layer in layers:
         fuse_layer(layer)
@@ -36,6 +34,8 @@ def fuse(model: Model, *, recompute: bool = False) -> Model:
 
 def layer_by_layer(whole: str, recompute: bool = False) -> Callable[[SyncBatchNorm], None]:
     """`whole` is what the layers belong to, for the warning if none of them joins anything."""
+    if recompute and not SHOWS_SAVED_TENSORS:
+        warnings.warn("fuse(recompute=True) saves no more memory on this torch; upgrade to 2.10 or later", stacklevel=3)
     model = FusedModel(whole)
 
     def fuse_layer(layer: SyncBatchNorm) -> None:

@@ -29,7 +29,8 @@ _OF_FUNCTIONAL = "input", "running_mean", "running_var", "weight", "bias", "trai
 _OF_OPERATOR = "input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"
 
 
-bypassed_layers: weakref.WeakSet[SyncBatchNorm] = weakref.WeakSet()  # whose forward has not reached batch norm
+# Those whose forward has not reached our batch norm, and why.
+bypassed_layers: weakref.WeakKeyDictionary[SyncBatchNorm, str] = weakref.WeakKeyDictionary()
 
 
 def _parameters(function: Any, name: str | None) -> tuple[str, ...] | None:
@@ -104,7 +105,7 @@ def run_intercepted(
         raise
     if not interception.caught:
         if layer.training:
-            bypassed_layers.add(layer)
+            bypassed_layers[layer] = "its forward does not pass its own running statistics to F.batch_norm"
             warnings.warn(
                 f"{layer._syncbn.identity} is not synchronised: {type(layer).__name__}.forward did not pass its own "
                 "running statistics to F.batch_norm. Make it do so, or name it in convert(exclude=...).",

@@ -17,12 +17,14 @@ from syncbn_core.scope import Scope
 
 from ... import plain
 from ..call.state import LayerState, calling_line, describe_group, saved_group
+from ..common import compat
 from ..common.activation import Activation
 from ..common.compat import AnyBatchNorm, AnyInstanceNorm
 from ..layer.module import Model, SyncBatchNorm
 from .classes import adapter_class, converted_class, has_own_forward, others_layer, plain_class
+from .passing import ddp_check
 
-_STOCK_BY_INPUT_RANK = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+_STOCK_BY_INPUT_RANK = {2: compat.BatchNorm1d, 3: compat.BatchNorm1d, 4: compat.BatchNorm2d, 5: compat.BatchNorm3d}
 _FROZEN = re.compile("(?<!un)(?<!non)(?<!not)frozen", re.IGNORECASE)
 
 
@@ -193,9 +195,10 @@ def revert(model: Model) -> Model:
         if isinstance(module, SyncBatchNorm)
     ]
     for layer, cls in changes:
-        if issubclass(cls, nn.SyncBatchNorm):
+        if issubclass(cls, compat.TorchSyncBatchNorm):
             vars(layer)["process_group"] = layer.process_group
         state = vars(layer).pop("_syncbn")
+        ddp_check.release(layer)
         if cls is plain.BatchNorm:
             vars(layer).update(zip(("_activation", "_slope"), state.activation or ("", 0.0)))
         layer.__class__ = cls  # type: ignore[assignment]

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..common import compat
 from ..common.activation import Activation, activate, pull_back
 from .source import Source
+from .spared import counters
 from .watched import OnNextUse, Run
 
 
@@ -32,6 +33,8 @@ def join(source: Source, record: Record, z: Tensor, activation: Activation, in_p
     source.joined, source.deferred, record.may_join_again = activation, {}, True
     if source.passes.activates_faster or source.fusion.recompute:
         run = functools.partial(source.passes.activate, z, activation, in_place)
+    for counter in counters:
+        counter.add(source, z, is_copied=in_place)
     placeholder = _carry(z, (_without_values(z.shape, z.dtype, z.device),))
     y = _join(z, (source, placeholder, in_place, run))
     if not in_place:

@@ -17,6 +17,7 @@ from ..common.inputs import Inputs, replaced
 from ..common.layout import working_dtype
 from ..common.padding import Padding
 from .source import Source, versions_of
+from .spared import counters
 
 
 class Recipe:
@@ -98,6 +99,8 @@ class Recipe:
             made = self._take() if padding is None else self._passes.pad(self._take(), padding)
             return made if (made.shape, made.stride(), 0) == view else made.as_strided(*view)
 
+        for counter in counters:
+            counter.add(self, saved)
         self._add_taker()
         slot.register_hooks(_forget, unpack)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,14 +40,17 @@ class Description:
     layers: tuple[LayerDescription, ...]
 
     def __repr__(self) -> str:
-        rows = [["layer", "ranks", "transport", "kernels", "activation", "taken by", "recompute", "synchronised"]]
-        for layer in self.layers:
-            ranks = list_ranks(layer.ranks).partition(" ")[2] if layer.ranks else None
-            fusing = layer.activation, layer.taken_by, "yes" if layer.recompute else None
-            cells = ranks, layer.transport, layer.kernels, *fusing
-            verdict = "yes" if layer.synchronised else f"no: {layer.reason}"
-            rows.append([layer.name or "(the model)", *(cell or "-" for cell in cells), verdict])
-        return as_table(rows)
+        return as_table([list(COLUMNS), *map(as_row, self.layers)])
+
+
+COLUMNS = "layer", "ranks", "transport", "kernels", "activation", "taken by", "recompute", "synchronised"
+
+
+def as_row(layer: LayerDescription) -> list[str]:
+    ranks = list_ranks(layer.ranks).partition(" ")[2] if layer.ranks else None
+    cells = ranks, layer.transport, layer.kernels, layer.activation, layer.taken_by, "yes" if layer.recompute else None
+    verdict = "yes" if layer.synchronised else f"no: {layer.reason}"
+    return [layer.name or "(the model)", *(cell or "-" for cell in cells), verdict]
 
 
 def describe(model: nn.Module) -> Description:
@@ -55,17 +59,18 @@ def describe(model: nn.Module) -> Description:
     It sends nothing, so one rank may call it alone. The result prints as a table, and has the rows in `.layers`.
     """
     check_model(model, "describe")
-    layers = []
-    for name, module in model.named_modules():
-        if isinstance(module, SyncBatchNorm):
-            layers.append(_describe_ours(name, module))
-        elif (reason := _why_not_ours(module)) is not None:
-            layers.append(LayerDescription(name, False, reason))
-    return Description(tuple(layers))
+    return Description(tuple(filter(None, itertools.starmap(describe_layer, model.named_modules()))))
+
+
+def describe_layer(name: str, module: nn.Module) -> LayerDescription | None:
+    """None if it is no batch norm."""
+    if isinstance(module, SyncBatchNorm):
+        return _describe_ours(name, module)
+    reason = _why_not_ours(module)
+    return None if reason is None else LayerDescription(name, False, reason)
 
 
 def _why_not_ours(module: nn.Module) -> str | None:
-    """None if it is no batch norm."""
     if is_frozen(module):
         return "it is frozen" if hasattr(module, "running_mean") else None
     if others_layer(type(module)) is not None:
@@ -123,7 +128,9 @@ def _why_alone(layer: SyncBatchNorm, ranks: Ranks | None) -> str | None:
     if world is None:
         return f"{state.runtime.name} is not running; call {state.runtime.init_call}"
     if layer in bypassed_layers:
-        return "its forward does not pass its own running statistics to F.batch_norm"
+        return bypassed_layers[layer]
+    if ranks is not None and world.rank not in ranks:
+        return "this rank is not in its process_group"
     if ranks is not None and len(ranks) == 1 and not world.spans_job:
         return "its group has no other rank"
     return None if pools_in_its_mode(layer) else "it is in eval mode"

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from syncbn_core.collective import Runtime
 
 from ..._sync.group import Group
-from ..call.profiling import Stopwatch, stopwatches, waiting_in_ddp
-from ..common.compat import wrap_buffer_broadcasts
+from ..call.profiling import Stopwatch, name_of
 from ..layer.module import SyncBatchNorm
 from .gather import share_numbers, whole_job
 from .table import as_table
@@ -30,10 +29,10 @@ class Timings:
     @property
     def waited(self) -> dict[str, float]:
         """The seconds that this rank has spent in exchanges, by the layer's name."""
-        waited = dict.fromkeys(self._stopwatch.spent, 0.0)
-        for (group, name), seconds in self._stopwatch.waited().items():
+        waited = dict.fromkeys(map(name_of, self._stopwatch.spent), 0.0)
+        for (group, caller), seconds in self._stopwatch.waited().items():
             if group is not None:
-                waited[name] += seconds
+                waited[name_of(caller)] += seconds
         return waited
 
     def slowest_rank(self) -> int | None:
@@ -52,7 +51,10 @@ class Timings:
         return None if is_noise else job.ranks[int(latenesses.argmax())]
 
     def __repr__(self) -> str:
-        times = [(name, waited, self._stopwatch.spent[name]) for name, waited in self.waited.items()]
+        computed: dict[str, float] = collections.defaultdict(float)
+        for caller, seconds in self._stopwatch.spent.items():
+            computed[name_of(caller)] += seconds
+        times = [(name, waited, computed[name]) for name, waited in self.waited.items()]
         times.append(("total", sum(row[1] for row in times), sum(row[2] for row in times)))
         rows = [[name, f"{1000 * waited:.2f}", f"{1000 * spent:.2f}"] for name, waited, spent in times]
         return as_table([["layer", "waiting, ms", "computing on the host, ms"], *rows])
@@ -61,11 +63,7 @@ class Timings:
 @contextmanager
 def timings(adapter: type[SyncBatchNorm]) -> Iterator[Timings]:
     """Measure each layer's waiting and computing in a block: `with timings() as timed`, then `print(timed)`."""
-    wrap_buffer_broadcasts(waiting_in_ddp)
-    stopwatch = Stopwatch(adapter._runtime)
-    stopwatches.append(stopwatch)
-    try:
+    world = adapter._runtime.world()
+    stopwatch = Stopwatch(None if world is None else world.rank)
+    with stopwatch.running():
         yield Timings(adapter._runtime, stopwatch)
-    finally:
-        stopwatches.remove(stopwatch)
-        stopwatch.end = time.perf_counter()

@@ -1,0 +1,1 @@
+"""What `syncbn run` says about a script: its first line, and `--report`."""
