@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .figures import FAIRSCALE, FLOOR, FUSED, PLAIN, RECOMPUTED, SYNCBN, Row, Rows, ratio
+from .figures import FAIRSCALE, FLOOR, FUSED, OVER_GLOO, PLAIN, RECOMPUTED, SYNCBN, Row, Rows, ratio
 
 _SERIES = (
     ("syncbn, pages kept", SYNCBN, "kept", "#1b7f5c"),
@@ -40,8 +40,8 @@ def save_chart(rows: Rows, path: Path, source: str) -> None:
     figure.savefig(path, dpi=120, metadata={"Source": source})
 
 
-def save_gain_chart(networks: Sequence[Row], layers: Row, path: Path, source: str) -> None:
-    """The README's: the memory of whole `networks`, and the time of `layers` beside another library's."""
+def save_gain_chart(networks: Sequence[Row], shared: Row, gloo: Row, path: Path, source: str) -> None:
+    """The README's: the memory of whole `networks`, and the time of the same layers over each transport."""
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     memory, time = figure.subplots(1, 2, width_ratios=[3, 2])
     for offset, name, label, colour in ((-0.2, FUSED, "fuse", "#8fc7b2"), (0.2, RECOMPUTED, "recompute", "#1b7f5c")):
@@ -50,8 +50,9 @@ def save_gain_chart(networks: Sequence[Row], layers: Row, path: Path, source: st
     memory.set_yticks(range(len(networks)), [row["work"] for row in networks])
     memory.set_title("Memory held for backward", size=11)
     figure.legend(loc="outside lower left", ncols=2, frameon=False)
-    names = [SYNCBN, FAIRSCALE]
-    time.barh(names, [ratio(layers, name) for name in names], 0.4, color=["#2b6cb0", "#b0b0b0"])
+    times = [ratio(shared, SYNCBN), ratio(gloo, OVER_GLOO), ratio(gloo, FAIRSCALE)]
+    names = ["syncbn, shared memory", "syncbn, Gloo", "fairscale, Gloo"]
+    time.barh(names, times, 0.4, color=["#2b6cb0", "#2b6cb0", "#b0b0b0"])
     time.set_title("Time of ResNet-50's norm layers", size=11)
     for axes in (memory, time):
         for bars in axes.containers:

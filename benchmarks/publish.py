@@ -13,6 +13,7 @@ from .figures import (
     ALLOCATOR_TITLES,
     FAIRSCALE,
     FLOOR,
+    OVER_GLOO,
     SYNCBN,
     Rows,
     compiled_table,
@@ -45,14 +46,19 @@ def _summary(rows: Rows) -> str:
 
 
 def _speed(rows: Rows) -> str:
-    names = "transports", "channels-last", "fixed-cost", "ddp"
-    nchw, channels_last, tiny, step = (ratio(rows[name]["kept"], SYNCBN) for name in names)
-    fairscale = ratio(rows["transports"]["kept"], FAIRSCALE)
-    return (
-        f"On two CPU ranks of one node, ResNet-50's norm layers take {nchw:.2f} times as long as unsynchronised ones, "
-        f"and {channels_last:.2f} times\nin channels-last. fairscale's synchronised layer, over Gloo, takes "
-        f"{fairscale:.2f} times as long. Tiny layers cost more than plain\nones ({tiny:.2f}), and a whole step, which "
-        f"is mostly convolutions, changes little ({step:.2f})."
+    nchw, channels_last, tiny, step = (
+        ratio(rows[name]["kept"], SYNCBN) for name in ("nchw", "channels-last", "fixed-cost", "ddp")
+    )
+    ours, fairscale = (ratio(rows["gloo"]["kept"], name) for name in (OVER_GLOO, FAIRSCALE))
+    return markdown(
+        ["Work", "Transport", "Time"],
+        [
+            ["ResNet-50's norm layers", "shared memory", f"{nchw:.2f}"],
+            ["the same, channels-last", "shared memory", f"{channels_last:.2f}"],
+            ["ResNet-50's norm layers", "Gloo", f"{ours:.2f}; fairscale's layer takes {fairscale:.2f}"],
+            ["tiny layers, of 512 values each", "shared memory", f"{tiny:.2f}"],
+            ["a whole ResNet-50 step, which is mostly convolutions", "shared memory", f"{step:.2f}"],
+        ],
     )
 
 
@@ -84,8 +90,8 @@ def main() -> None:
         page.write_text(text, encoding="utf-8")
     save_chart(_headline(results["rows"]), CHART, digest(results))
     networks = json.loads(NETWORKS.read_text(encoding="utf-8"))
-    layers = results["rows"]["transports"]["kept"]
-    save_gain_chart(list(networks["rows"].values()), layers, GAIN_CHART, digest(results) + digest(networks))
+    shared, gloo = (results["rows"][name]["kept"] for name in ("nchw", "gloo"))
+    save_gain_chart(list(networks["rows"].values()), shared, gloo, GAIN_CHART, digest(results) + digest(networks))
 
 
 if __name__ == "__main__":

@@ -92,11 +92,10 @@ def _changing_sizes() -> Contenders:
     return {PLAIN: one_layer(nn.BatchNorm1d(8)), SYNCBN: one_layer(_ours(8))}
 
 
-def _transports() -> Contenders:
+def _over_gloo() -> Contenders:
     data = Activations(resnet50_shapes())
     norms: dict[str, MakeNorm] = {
         PLAIN: nn.BatchNorm2d,
-        SYNCBN: _ours,
         OVER_GLOO: functools.partial(_ours, transport="runtime"),
         FAIRSCALE: _fairscale,
     }
@@ -155,7 +154,7 @@ WORKS = {
     "fused-nchw": Work(f"{_RESNET} with add and ReLU, NCHW", lambda: _fused(False)),
     "fused-channels-last": Work(f"{_RESNET} with add and ReLU, channels-last", lambda: _fused(True)),
     "two-threads": Work(f"{_RESNET} on one rank of two threads", _resnet, ranks=1, threads=2),
-    "transports": Work(f"{_RESNET}, by transport", _transports),
+    "gloo": Work(f"{_RESNET}, NCHW, without shared memory", _over_gloo),
     "allgather": Work(f"{_GATHERS} allgathers of 4 KB", _allgathers),
     "moments": Work("moments of (2,256,56,56) for each channel, against one rank's own", _moments),
 }

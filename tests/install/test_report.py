@@ -49,7 +49,7 @@ def two_ranks(folder, options, norms, ending="clean", **variables):
             "",
             "ppp",
             {},
-            "nothing is synchronised: 3 plain norms train alone. To synchronise plain norms, add --convert after `run`.",
+            "nothing is synchronised: 3 plain norms train alone. *add --convert*",
         ),
         ("--fuse", "sss", {"BYTEPS_SKIP_SYNC_BN": "1"}, "nothing is synchronised: 3 layers train alone*Unset that*"),
         ("--fuse", "sss", {"SYNCBN_SCOPE": "1"}, "nothing is synchronised: 3 layers train alone*SYNCBN_SCOPE=global."),

@@ -20,13 +20,14 @@ def test_lightnings_own_option(tmp_path):
     script = Path(__file__).with_name("lightning_script.py")
     done = run(SYNCBN, "run", "--fuse", script, cwd=tmp_path, PYTHONPATH=str(ROOT))
     assert done.returncode == 0 and done.stdout.count("matches") == 2, done.stderr
-    [line] = said(done)
-    assert line.startswith("syncbn: 2 layers pool 2 ranks over shared memory;") and "of 2 joined" in line
+    assert said(done)[0].startswith("syncbn: 2 layers pool 2 ranks over shared memory; 2 of 2 joined")
 
 
 def test_timms_plain_model_under_ddp_is_converted(tmp_path):
     script = ROOT / "tests/cli/plain.py"
-    done = run(*launchers([2])[0], "-m", "syncbn", "run", "--convert", script, "timm", cwd=tmp_path, PYTHONPATH=str(ROOT))
+    done = run(
+        *launchers([2])[0], "-m", "syncbn", "run", "--convert", script, "timm", cwd=tmp_path, PYTHONPATH=str(ROOT)
+    )
     assert done.returncode == 0 and len(list(tmp_path.glob("passed.*"))) == 2, done.stderr
     assert said(done)[0].startswith("syncbn: 33 layers pool 2 ranks over shared memory;")
 
@@ -38,7 +39,6 @@ def test_recompute_spares_a_resnet_the_memory_that_the_report_says(tmp_path):
         assert done.returncode == 0, done.stderr
         held[bool(options)] = float(done.stdout)
     reported = float(re.search(r"fusing spared (\S+) MB", done.stderr)[1])
-    print(held, reported)
     assert held[True] <= 0.6 * held[False] and reported == pytest.approx(held[False] - held[True], rel=0.1)
 
 

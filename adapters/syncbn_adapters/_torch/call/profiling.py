@@ -86,7 +86,7 @@ def profiled(function: Callable[..., _Result], group: Group, caller: Caller, pha
 
     def run(*arguments: Any) -> _Result:
         start = time.perf_counter()
-        with record_function(f"syncbn {phase}: {name_of(caller)}"), group.timed_by(waiting):
+        with _span(phase, caller), group.timed_by(waiting):
             result = function(*arguments)
         for stopwatch in listening:
             stopwatch.spent[caller] += time.perf_counter() - start
@@ -95,13 +95,18 @@ def profiled(function: Callable[..., _Result], group: Group, caller: Caller, pha
     return run
 
 
+def _span(phase: str, caller: Caller) -> AbstractContextManager[object]:
+    """A span takes as long as a small layer, even with the profiler off."""
+    return record_function(f"syncbn {phase}: {name_of(caller)}") if compat.is_profiling() else nullcontext()
+
+
 @contextmanager
 def _waiting(listening: list[Stopwatch], group: Group | None, caller: Caller, message: object) -> Iterator[None]:
     # The host does not wait for a CUDA collective, so the stream has to say how long it did.
     on_stream = isinstance(message, Tensor) and message.is_cuda and not torch.cuda.is_current_stream_capturing()
     first = _event_after(message) if on_stream and listening else None
     start = time.perf_counter()
-    with record_function(f"syncbn wait: {name_of(caller)}"):
+    with _span("wait", caller):
         yield
     seconds, events = time.perf_counter() - start, None if first is None else (first, _event_after(message))
     for stopwatch in listening:

@@ -9,7 +9,7 @@ from ..call.profiling import Stopwatch
 from ..fuse.spared import Spared, counting_spared
 
 _SHARE = 0.005  # of the run's time, that measuring may take
-_COST_OF_A_LAYER = 2e-4  # seconds in a measured step; several times what we have seen, for slower hosts
+_COST_OF_A_LAYER = 3e-4  # seconds that measuring adds to a step; about twice what a slow host needs
 
 
 class Sampler:
@@ -17,8 +17,9 @@ class Sampler:
 
     def __init__(self) -> None:
         self.stopwatch = Stopwatch(None)
-        self.steps = self.timed_steps = 0
-        self.timed_seconds, self.most_spared = 0.0, 0
+        self.steps = self.timed_steps = self.other_steps = 0
+        self.timed_seconds = self.other_seconds = 0.0
+        self.most_spared = 0
         self._started: float | None = None
         self._next_start, self._measuring = 0.0, ExitStack()
         # The first step is not timed, as it has the set-up.
@@ -32,9 +33,12 @@ class Sampler:
         """Returns whether it was measured."""
         self.steps += 1
         was_measured = self._spared is not None
-        if self._started is not None:
+        if self._started is not None and was_measured:
             self.timed_steps += 1
             self.timed_seconds += time.perf_counter() - self._started
+        elif self._started is not None:
+            self.other_steps += 1
+            self.other_seconds += time.perf_counter() - self._started
         self.stop()
         return was_measured
 
@@ -48,7 +52,7 @@ class Sampler:
         if time.perf_counter() >= self._next_start:
             self._spared = self._measuring.enter_context(counting_spared())
             self._measuring.enter_context(self.stopwatch.running())
-            self._started = time.perf_counter()
+        self._started = time.perf_counter()
 
     def stop(self) -> None:
         if self._spared is not None:

@@ -35,11 +35,13 @@ def report_text(models: list[Model], summary: str, sampler: Sampler) -> str:
     lines += ["", _memory(models, sampler.most_spared)]
     if timed:
         lines.append(
-            f"Time: a step took {in_a_step(sampler.timed_seconds)} ms. Its layers waited for "
-            f"{in_a_step(sum(waited.values()))} ms, and computed on the host for {in_a_step(sum(spent.values()))} ms. "
-            + (f"DDP's broadcast of buffers took {in_a_step(in_ddp)} ms. " if in_ddp else "")
-            + f"These are means of {timed} timed step{'s' * (timed > 1)}."
+            f"Time: a timed step took {in_a_step(sampler.timed_seconds)} ms (mean of {timed}). Its layers waited "
+            f"for {in_a_step(sum(waited.values()))} ms, and computed on the host for "
+            f"{in_a_step(sum(spent.values()))} ms."
+            + (f" DDP's broadcast of buffers took {in_a_step(in_ddp)} ms." if in_ddp else "")
         )
+        if others := sampler.other_steps:
+            lines[-1] += f" The other steps took {1000 * sampler.other_seconds / others:.2f} ms."
     else:
         lines.append("Time: not measured, as that begins with the second step of a synchronised layer.")
     return "\n".join(lines) + "\n"
