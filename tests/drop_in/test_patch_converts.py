@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import syncbn
 from syncbn_adapters._torch.layer.module import SyncBatchNorm as Ours
+from syncbn_adapters._torch.report.survey import summary, survey
 from tests.drop_in.models import CallsSuper, OwnMaths
 from tests.rig.oracle import assert_close, assert_unchanged, make_batch, randomise, snapshot
 
@@ -66,6 +67,15 @@ def test_a_wrapped_models_plain_norms_pool(job, wrap, options):
         check_steps(job, wrapper, network(CallsSuper))
     assert list(timed.waited) == ["1", "4"]
     assert [layer.recompute for layer in syncbn.describe(model).layers] == [bool(options)] * 2
+
+
+@pytest.mark.compiles
+def test_a_compiled_model_is_converted_and_said_to_be_fused_by_the_compiler(job):
+    with syncbn.patch(convert=True, recompute=True):
+        wrapper = DistributedDataParallel(torch.compile(network(), backend="aot_eager"))
+    check_steps(job, wrapper, network())
+    line = summary(survey([wrapper.train()]), converts=True)
+    assert line.startswith("2 layers pool 2 ranks over shared memory; torch.compile does the fusing for 2;")
 
 
 def test_nothing_else_is_converted(job):

@@ -1,6 +1,5 @@
 """What a script may do to torch's classes and to its own layers works under `patch` as it does without."""
 
-import gc
 import io
 import pickle
 import subprocess
@@ -11,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import syncbn
 from syncbn_adapters._torch.layer.module import SyncBatchNorm as Ours
@@ -114,21 +112,21 @@ def test_a_layer_whose_class_the_script_has_set_back_pickles():
     assert_close(pickle.loads(stored)(x), layer(x), 0)
 
 
-def test_ddp_is_torchs_again_once_nothing_needs_ours(job):
-    def changed():
-        gc.collect()
-        methods = vars(DistributedDataParallel)
-        return [
-            name
-            for name in ("_sync_buffers", "_passing_sync_batchnorm_handle")
-            if hasattr(methods[name], "__wrapped__")
-        ]
-
-    with syncbn.patch():
-        layers = [nn.SyncBatchNorm(3), nn.SyncBatchNorm(3)]
-    with syncbn.timings():
-        DistributedDataParallel(layers[0])(torch.randn(2, 3))
-    assert changed() == ["_passing_sync_batchnorm_handle"]
-    syncbn.revert(layers[1])
-    del layers[0]
-    assert changed() == []
+def test_ddp_is_torchs_again_once_nothing_needs_ours():
+    run_python("""
+import gc, syncbn, torch
+from torch.nn.parallel import DistributedDataParallel as DDP
+def changed():
+    gc.collect()
+    return [name for name, method in vars(DDP).items() if before.get(name) is not method]
+before = dict(vars(DDP))
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+with syncbn.patch():
+    layers = [torch.nn.SyncBatchNorm(3), torch.nn.SyncBatchNorm(3)]
+with syncbn.timings():
+    DDP(layers[0])(torch.randn(2, 3))
+assert changed() == ["_passing_sync_batchnorm_handle"], changed()
+syncbn.revert(layers[1])
+del layers[0]
+assert changed() == [], changed()
+""")

@@ -99,5 +99,5 @@ def _follow(y: Tensor, source: Source, record: CallRecord, inputs: Inputs) -> Te
                     offer(source, y, recipe_of(source, residual, activation, in_one_pass=True))
     if obstacle is None:
         return OutputWatch(y, source, (x, mask), hooks, record.first or record, record.is_repeat).begin(y)
-    source.fusion.note(None if activation is not None else f"not followed: {obstacle}", activation)
+    source.fusion.note_unwatched(obstacle, activation)
     return y

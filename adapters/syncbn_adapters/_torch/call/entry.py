@@ -10,6 +10,7 @@ from torch import Tensor
 from ..common import compat
 from ..common.checks import check_inputs, is_dtensor, is_recorded_by_xla
 from ..common.inputs import Inputs, replaced
+from ..fuse.fusion import IN_A_GRAPH
 from .checkpoints import may_be_in_a_checkpoint
 from .eager import train_eagerly
 from .modes import Block, Masking, Unsynced, innermost, open_blocks, this_thread
@@ -33,7 +34,7 @@ def _eagerly(state: LayerState, inputs: Inputs, between_graphs: bool = False) ->
         return train_eagerly(CallRecord(state, inputs), inputs)
     record, blocks = begin(state, inputs)
     if between_graphs:
-        record.hidden_by = "it is under torch.compile"
+        record.hidden_by = IN_A_GRAPH
     return _in_blocks(record, blocks, inputs) if blocks or state.history.observer else route(record, inputs)
 
 
@@ -48,7 +49,7 @@ def _in_graph(state: LayerState, inputs: Inputs) -> Tensor:
     # An unsynced() outside the graph is left to its operator, which knows whether it is being recomputed.
     blocks = [block for block in open_blocks(state, inputs.training) if type(block) is not Unsynced or not block.span]
     record = CallRecord(state, inputs, blocks)
-    record.in_graph, record.hidden_by = has_operators, "it is under torch.compile"
+    record.in_graph, record.hidden_by = has_operators, IN_A_GRAPH
     return _in_blocks(record, blocks, inputs)
 
 

@@ -27,6 +27,7 @@ from syncbn_core.moments import CentredSums
 from ..common import compat
 from ..common.inputs import STATISTICS_ROWS, Inputs, Running, Statistics
 from ..common.layout import dense_strides, working_dtype
+from ..fuse.fusion import IN_A_GRAPH
 from ..step.passes.portable import count_of
 from .modes import Absence, Masking, innermost, open_blocks
 from .profiling import profiled
@@ -85,6 +86,8 @@ def _statistics(
         running = Running(running_mean, running_var, counter, momentum)
     inputs = Inputs(x, weight, None, None, mask, None, running, eps, training)
     record = begin_in_graph(LayerState.of(layer_id), inputs)
+    if record.state.fusion is not None:
+        record.state.fusion.note_unwatched(IN_A_GRAPH)
     record.synced &= may_sync
     envelope, inputs = record.prepare_forward(inputs, needs_grad)
     step, where = record.step, (record.group, record.state.identity, "forward")

@@ -6,6 +6,8 @@ import warnings
 
 from ..common.activation import Activation
 
+IN_A_GRAPH = "it is under torch.compile"  # why a layer cannot watch its output
+
 
 class FusedModel:
     """Shared by the layers of one call of `fuse`."""
@@ -29,6 +31,9 @@ class Fusion:
         self.taken_by, self.activation = taken_by, activation
         if activation is not None and self._model is not None:
             self._model.is_settled = True
+
+    def note_unwatched(self, obstacle: str, activation: Activation | None = None) -> None:
+        self.note(None if activation is not None else f"not followed: {obstacle}", activation)
 
     def note_first_backward(self) -> None:
         self.has_stepped, model = True, self._model

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from ..call.profiling import Stopwatch
 from ..fuse.spared import Spared, counting_spared
 
+# A step ends with its backward pass. The first has the set-up, and the second the optimizer's, which may be compiled.
+_WARM_UP = 2
 _SHARE = 0.005  # of the run's time, that measuring may take
 _COST_OF_A_LAYER = 3e-4  # seconds that measuring adds to a step; about twice what a slow host needs
 
@@ -22,7 +24,6 @@ class Sampler:
         self.most_spared = 0
         self._started: float | None = None
         self._next_start, self._measuring = 0.0, ExitStack()
-        # The first step is not timed, as it has the set-up.
         self._spared: Spared | None = self._measuring.enter_context(counting_spared())
 
     def backward_begins(self) -> None:
@@ -49,6 +50,8 @@ class Sampler:
             self._next_start = time.perf_counter() + cost / _SHARE
 
     def begin_step(self) -> None:
+        if self.steps < _WARM_UP:
+            return
         if time.perf_counter() >= self._next_start:
             self._spared = self._measuring.enter_context(counting_spared())
             self._measuring.enter_context(self.stopwatch.running())

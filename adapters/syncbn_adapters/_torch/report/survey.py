@@ -12,6 +12,7 @@ from syncbn_core.message import Identity
 from ..call.names import modules_by_name
 from ..convert.classes import others_layer
 from ..convert.model import is_frozen
+from ..fuse.fusion import IN_A_GRAPH
 from ..layer.module import SyncBatchNorm
 from ..tools.describe import LayerDescription, describe_layer
 
@@ -21,6 +22,11 @@ class Norm(NamedTuple):
     identity: Identity | None  # of a layer of ours
     trains: bool  # on batch statistics, and not through another library's synchronised layer
     is_fused: bool
+
+    @property
+    def is_compiled(self) -> bool:
+        """Known only for one that is fused."""
+        return IN_A_GRAPH in (self.description.taken_by or "")
 
 
 class Model(NamedTuple):
@@ -71,8 +77,10 @@ def summary(models: list[Model], converts: bool) -> str:
 
     parts = [f"{_count(n, 'layer', 'pool')} {ranks} ranks over {way}" for (ranks, way), n in pooled.items()]
     parts += [f"{_count(n, 'layer', 'train')} alone, {'each ' * (n > 1)}because {why}" for why, n in alone.items()]
-    if fused := [norm.description for norm in norms if norm.is_fused and norm.trains]:
+    if fused := [norm.description for norm in norms if norm.is_fused and norm.trains and not norm.is_compiled]:
         parts.append(f"{sum(own.activation is not None for own in fused)} of {len(fused)} joined an activation")
+    if compiled := sum(norm.is_compiled and norm.trains for norm in norms):
+        parts.append(f"torch.compile does the fusing for {compiled}")
     if plain or ours:
         parts.append(f"{_count(plain, 'plain norm', 'train')} alone")
     else:

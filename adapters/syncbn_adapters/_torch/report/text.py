@@ -43,15 +43,17 @@ def report_text(models: list[Model], summary: str, sampler: Sampler) -> str:
         if others := sampler.other_steps:
             lines[-1] += f" The other steps took {1000 * sampler.other_seconds / others:.2f} ms."
     else:
-        lines.append("Time: not measured, as that begins with the second step of a synchronised layer.")
+        lines.append("Time: not measured, as that begins with the third step of a synchronised layer.")
     return "\n".join(lines) + "\n"
 
 
 def _memory(models: list[Model], spared: int) -> str:
-    fused = [norm.description for model in models for norm in model.norms if norm.is_fused]
+    fused = [norm for model in models for norm in model.norms if norm.is_fused]
     if not fused:
         return "Memory: nothing was spared, as no layer is fused. --fuse or --recompute may spare some."
+    if all(norm.is_compiled for norm in fused):
+        return "Memory: not measured, as the fused layers are in compiled graphs."
     text = f"Memory: fusing spared {spared / 1e6:.1f} MB of what a step keeps for its backward pass."
-    if any("torch.compile" in (layer.taken_by or "") for layer in fused):
+    if any(norm.is_compiled for norm in fused):
         return f"{text} That leaves out compiled graphs."
-    return text if any(layer.recompute for layer in fused) else f"{text} --recompute may spare more."
+    return text if any(norm.description.recompute for norm in fused) else f"{text} --recompute may spare more."
