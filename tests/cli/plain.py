@@ -36,7 +36,7 @@ def check(model, frozen, channels, rank, size, distribute):
         wrapper(inputs[rank]).backward(upstream.split(list(map(len, inputs)))[rank])
         for stepping in optimizer, references_optimizer:
             stepping.step()
-            stepping.zero_grad(set_to_none=False)
+            stepping.zero_grad()
     for (name, ours), expected in zip(model.state_dict().items(), reference.state_dict().values()):
         assert_close(ours, expected, 1e-9, name)
     assert_unchanged(frozen, before)
