@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 norms, ending = sys.argv[1:]
 dist.init_process_group("gloo", os.environ["STORE"], rank=int(os.environ["RANK"]), world_size=2)
 first, second, third = ({"s": nn.SyncBatchNorm, "p": nn.BatchNorm1d}[norm](100) for norm in norms)
