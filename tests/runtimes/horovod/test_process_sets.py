@@ -8,6 +8,7 @@ import horovod.torch as hvd
 import pytest
 import torch
 
+import syncbn
 from tests.rig.oracle import check_step, randomise, unequal_batches
 
 # The smaller node comes first, so that a cross rank does not name a node.
@@ -53,6 +54,15 @@ def test_the_users_own_sets(job):
         assert layer.process_group is mine
         for seed in range(1 + job.rank % 2):
             check_step(job, copy.deepcopy(layer), unequal_batches(job, seed=seed), mine.ranks)
+
+
+def test_patch_converts_over_the_optimizers_set(job):
+    with process_sets(job, [0, 2], [1, 3]) as mine:
+        layer = randomise(torch.nn.BatchNorm2d(3))
+        with syncbn.patch(convert=True):
+            hvd.DistributedOptimizer(torch.optim.SGD(layer.parameters(), lr=0.1), process_set=mine)
+        layer.weight, layer.bias = (torch.nn.Parameter(own.detach()) for own in layer.parameters())  # without its hooks
+        check_step(job, layer, unequal_batches(job), mine.ranks)
 
 
 def test_running_statistics_are_merged_within_a_set(job):
