@@ -32,7 +32,7 @@ def _patch_class(cls: Any, adapter: str, editor: Editor) -> None:
     editor.follow(cls, "__init__", take)
     follow_loading(cls)
     editor.replace(cls, "__init_subclass__", classmethod(init_subclass))
-    if not is_reassigned(cls, "forward"):
+    if not is_reassigned(cls, cls.forward):
         editor.replace(cls, "forward", _forward_of_base(cls.forward))
 
 

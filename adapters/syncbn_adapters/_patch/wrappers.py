@@ -30,7 +30,7 @@ def _wrap(editor: Editor, adapter: str, model: Any, replicas: Any = None) -> Non
 
 def _watch_wrapper(cls: type, adapter: str, editor: Editor) -> None:
     def wrap(given: dict[str, Any]) -> None:
-        group = given.get("process_group") if adapter == "torch_distributed" else None
+        group = given.get("process_group")
         _wrap(editor, adapter, given.get("module"), given.get("device_mesh") if group is None else group)
 
     editor.precede(cls, "__init__", wrap)

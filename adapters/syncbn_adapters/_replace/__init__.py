@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _ABSENT = object()
@@ -20,9 +20,8 @@ def replaced_attribute(owner: object, name: str, value: object) -> Iterator[None
             delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
 
 
-def is_reassigned(cls: type, method: str) -> bool:
-    """Whether the program has put a function of its own in its place. `functools.wraps` does not copy the globals."""
-    function = getattr(cls, method)
-    home = getattr(function, "__globals__", {}).get("__name__", "")
+def is_reassigned(cls: type, forward: Callable[..., object]) -> bool:
+    """Whether the class's `forward` is a function of the program's. `functools.wraps` does not copy the globals."""
+    home = getattr(forward, "__globals__", {}).get("__name__", "")
     is_known = home == cls.__module__ or home.startswith("syncbn_adapters.")
-    return not is_known or function.__qualname__ != f"{cls.__qualname__}.{method}"
+    return not is_known or forward.__qualname__ != f"{cls.__qualname__}.forward"

@@ -77,6 +77,11 @@ class LayerState:
     def group(self, device: torch.device) -> Group:
         return self.plans.group(device)
 
+    @property
+    def given_name(self) -> str | None:
+        """Unlike a name that was found, all ranks have it before the layer has trained."""
+        return self.name or self.path
+
     def saved(self) -> dict[str, Any]:
         """Plain values only, so that a pickle names nothing private. Flags are read again where it is loaded."""
         return {

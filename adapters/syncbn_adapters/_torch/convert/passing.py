@@ -20,6 +20,7 @@ from .intercept import bypassed_layers, stock_forward
 ddp_check = ChangedMethod(functools.partial(compat.ddp_taking, SyncBatchNorm))
 
 _set_class = vars(object)["__class__"].__set__
+_is_reassigned = compat.constant_in_graphs(is_reassigned)
 
 
 def pass_for(layer: nn.Module, adapter: Any, plain: Any) -> None:
@@ -102,12 +103,6 @@ def _note_bypass(layer: SyncBatchNorm, reason: str | None) -> None:
         bypassed_layers[layer] = reason
     elif bypassed_layers:
         bypassed_layers.pop(layer, None)
-
-
-@compat.constant_in_graphs
-def _is_reassigned(stock: type, forward: object) -> bool:
-    """`forward` is only there for Dynamo to guard."""
-    return is_reassigned(stock, "forward")
 
 
 def _reduce_as(plain: type, layer: SyncBatchNorm, state: dict[str, Any]) -> tuple[Any, ...]:

@@ -97,7 +97,7 @@ def _merged(group: Group, path: str, layer: AnyBatchNorm, is_overwritten: bool) 
     name, values = path, 0.0
     if isinstance(layer, SyncBatchNorm):
         # Its own name does not depend on whether this rank passed the model or its DDP wrapper.
-        name, values = layer._syncbn.name or layer._syncbn.path or path, float(layer._syncbn.history.values)
+        name, values = layer._syncbn.given_name or path, float(layer._syncbn.history.values)
     envelope = group.single_envelope(name, Direction.MERGE_RUNNING_STATS, len(mean))
     message = write_message(envelope.words, [1.0 if counter is None else float(counter)], on_host(mean), on_host(var))
     rows = envelope.exchange(np.append(message, [is_overwritten, values]))

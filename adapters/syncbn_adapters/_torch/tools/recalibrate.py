@@ -169,7 +169,7 @@ def _over_all_ranks(runtime: Runtime, seen: _Seen) -> Moments:
     state, rows = seen.layer._syncbn, seen.as_row()[None]
     if not is_unsynced():
         group = whole_job(runtime, _CALLER, state.request.given, seen.layer.running_mean.device)
-        rows = share_numbers(group, f"{_CALLER} of {state.name or state.path or seen.name}", rows[0])
+        rows = share_numbers(group, f"{_CALLER} of {state.given_name or seen.name}", rows[0])
     total = _merged(rows)
     if not np.isfinite(total.mean + total.m2).all():
         raise ValueError(
