@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import syncbn
@@ -53,8 +53,8 @@ def shard_in_parts(model, **options):
     return fully_shard(model, **options)
 
 
-def fsdp(model):
-    return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+def fsdp(model, **options):
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
 
 
 @pytest.mark.parametrize("wrap", [DistributedDataParallel, fsdp, fully_shard, shard_in_parts])
@@ -126,6 +126,15 @@ def test_the_layers_pool_the_wrappers_own_group(job):
         by_node = DistributedDataParallel(network())
     by_node(make_batch(job.rank, (2, 3, 2, 2), torch.float64).x)
     assert [list(layer.ranks) for layer in syncbn.describe(by_node).layers] == [job.my_node] * 2
+
+
+@pytest.mark.layout("2+2")
+def test_hybrid_fsdps_two_groups_pool_the_job(job):
+    mesh = init_device_mesh("cpu", (2, 2))
+    groups = mesh.get_group(1), mesh.get_group(0)
+    with syncbn.patch(convert=True):
+        wrapper = fsdp(network(), process_group=groups, sharding_strategy=ShardingStrategy.HYBRID_SHARD)
+    check_steps(job, wrapper, network())
 
 
 def test_a_converted_model_is_stored_as_the_script_built_it(job):
